@@ -1,0 +1,1 @@
+"""The named stages of the pipeline, a file each."""

@@ -1,0 +1,1 @@
+"""A stand-alone SPMD partitioner for StableHLO."""
