@@ -1,0 +1,95 @@
+"""Bounds on the input, far above real use, and the room that a run needs below them."""
+
+from __future__ import annotations
+
+import gc
+import re
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from shardpass.errors import ShardpassError
+
+MAX_FILE_BYTES = 4 << 30
+MAX_STREAM_BYTES = 1 << 30  # a pipe must be read to be measured, so its bound is also a bound on memory
+MAX_NESTING = 1000  # brackets; MLIR's parser recurses on them, and a stack overflow cannot be caught
+MAX_DEVICES = 1 << 20
+MAX_INLINED_OPS = 2_000_000
+
+_RECURSION_LIMIT = 30 * MAX_NESTING
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 5_000_000
+
+_CHUNK = 1 << 22
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'()[]{}<>"/\n'))
+_STRING_OR_COMMENT = re.compile(rb'"[^"\n]*"|//[^\n]*')
+
+
+def check_nesting(text: bytes) -> None:
+    """Refuse MLIR text whose brackets nest deeper than `MAX_NESTING`, at a few nanoseconds a byte."""
+    if b"\\" in text:
+        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    skeleton = _STRING_OR_COMMENT.sub(b"", text.replace(b"->", b"").translate(None, _NOT_STRUCTURE))
+    # Angles are counted apart, so that the `>` of a comparison cannot close a real bracket.
+    if _depth(skeleton, b"([{", b")]}") + _depth(skeleton, b"<", b">") > MAX_NESTING:
+        raise ShardpassError(f"brackets nest more than {MAX_NESTING} deep, which is the limit")
+
+
+def _depth(skeleton: bytes, openers: bytes, closers: bytes) -> int:
+    """The deepest nesting, or some depth past the limit. A closer with nothing to close is ignored."""
+    steps = np.zeros(256, np.int8)
+    steps[list(openers)], steps[list(closers)] = 1, -1
+    codes = np.frombuffer(skeleton, np.uint8)
+    current = deepest = 0
+    for start in range(0, len(codes), _CHUNK):
+        depths = current + steps[codes[start : start + _CHUNK]].cumsum(dtype=np.int32)
+        if depths.min() < 0:
+            depths -= np.minimum.accumulate(np.minimum(depths, 0))
+        current, deepest = int(depths[-1]), max(deepest, int(depths.max()))
+        if deepest > MAX_NESTING:
+            break
+    return deepest
+
+
+class _Headroom:
+    """The interpreter's settings are shared by all threads: the first run in changes them, the last out restores."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._runs = 0
+        self._saved = sys.getrecursionlimit(), gc.get_threshold()
+
+    def enter(self) -> None:
+        with self._lock:
+            if not self._runs:
+                recursion, thresholds = self._saved = sys.getrecursionlimit(), gc.get_threshold()
+                sys.setrecursionlimit(max(recursion, _RECURSION_LIMIT))
+                # Rare rather than off, so that runs which always overlap still collect.
+                if thresholds[0]:
+                    gc.set_threshold(max(thresholds[0], _ALLOCATIONS_BETWEEN_COLLECTIONS))
+            self._runs += 1
+
+    def leave(self) -> None:
+        with self._lock:
+            self._runs -= 1
+            if not self._runs:
+                recursion, thresholds = self._saved
+                gc.set_threshold(*thresholds)
+                sys.setrecursionlimit(recursion)
+
+
+_HEADROOM = _Headroom()
+
+
+@contextmanager
+def headroom() -> Iterator[None]:
+    """Allow recursion as deep as regions may nest, and keep the garbage collector from rescanning a growing graph."""
+    _HEADROOM.enter()
+    try:
+        yield
+    except RecursionError:
+        raise ShardpassError(f"regions and calls nest more than {MAX_NESTING} deep, which is the limit") from None
+    finally:
+        _HEADROOM.leave()
