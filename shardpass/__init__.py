@@ -1,1 +1,48 @@
-"""A stand-alone SPMD partitioner for StableHLO."""
+"""A stand-alone SPMD partitioner for StableHLO.
+
+`partition` turns a module with sharding annotations into the one program that every device runs.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+from shardpass.errors import Position, Remark, ShardpassError
+
+if TYPE_CHECKING:
+    from shardpass.api import Partitioned, partition, run_passes
+    from shardpass.cost import Link
+    from shardpass.pipeline import Pass
+
+__version__ = "0.1.0"
+__all__ = [
+    "Link",
+    "Partitioned",
+    "Pass",
+    "Position",
+    "Remark",
+    "ShardpassError",
+    "partition",
+    "run_passes",
+]
+
+# Each name's module is imported on first use, so that importing shardpass loads neither jaxlib nor jax.
+_HOMES = {
+    "Link": "cost",
+    "Partitioned": "api",
+    "Pass": "pipeline",
+    "partition": "api",
+    "run_passes": "api",
+}
+
+if not TYPE_CHECKING:  # hidden, or a type checker would accept any misspelt name
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'shardpass' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"shardpass.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

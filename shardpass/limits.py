@@ -9,8 +9,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import numpy as np
-
 from shardpass.errors import ShardpassError
 
 MAX_FILE_BYTES = 4 << 30
@@ -39,6 +37,8 @@ def check_nesting(text: bytes) -> None:
 
 def _depth(skeleton: bytes, openers: bytes, closers: bytes) -> int:
     """The deepest nesting, or some depth past the limit. A closer with nothing to close is ignored."""
+    import numpy as np
+
     steps = np.zeros(256, np.int8)
     steps[list(openers)], steps[list(closers)] = 1, -1
     codes = np.frombuffer(skeleton, np.uint8)

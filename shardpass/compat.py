@@ -1,0 +1,51 @@
+"""What is private to jaxlib, or differs between its releases. Nothing here imports jax."""
+
+from __future__ import annotations
+
+import functools
+
+from jaxlib.mlir import ir
+
+# The native modules load in a fraction of the time that the dialects' generated Python classes take.
+from jaxlib.mlir._mlir_libs import _chlo, _jax_mlir_ext, _mlirHlo, _sdy, _stablehlo
+
+
+def new_context() -> ir.Context:
+    """A fresh single-threaded context that knows every dialect a StableHLO producer emits, and tolerates others."""
+    # ir.Context's own initialiser starts a thread pool; that of its native base class does not.
+    context = ir.Context.__new__(ir.Context)
+    super(ir.Context, context).__init__()
+    context.enable_multithreading(False)
+    context.allow_unregistered_dialects = True
+    load_dialects(context)
+    return context
+
+
+def load_dialects(context: ir.Context) -> None:
+    """Load func, stablehlo, chlo, mhlo, sdy and the upstream dialects that they lean on."""
+    registry = ir.DialectRegistry()
+    _jax_mlir_ext.register_dialects(registry)
+    context.append_dialect_registry(registry)
+    context.load_all_available_dialects()
+    _stablehlo.register_dialect(context)
+    _chlo.register_dialect(context)
+    _mlirHlo.register_mhlo_dialect(context)
+    _sdy.register_dialect(context)
+    # jaxlib has no call that registers quant, but this pass depends on it, and so loads it even with nothing to do.
+    run_mlir_passes(ir.Module.create(ir.Location.unknown(context)), "vhlo-legalize-to-stablehlo")
+
+
+def stablehlo_version() -> str:
+    """The newest StableHLO version that this jaxlib reads."""
+    return _stablehlo.get_current_version()
+
+
+def run_mlir_passes(module: ir.Module, pipeline: str) -> None:
+    """Run MLIR's or StableHLO's own passes on `module`, in place. Raises `ir.MLIRError` if one fails."""
+    from jaxlib.mlir.passmanager import PassManager
+
+    _register_stablehlo_passes()
+    PassManager.parse(f"builtin.module({pipeline})", context=module.context).run(module.operation)
+
+
+_register_stablehlo_passes = functools.cache(_stablehlo.register_stablehlo_passes)
