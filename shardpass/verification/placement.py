@@ -1,0 +1,91 @@
+"""Which part of a tensor each device holds: cuts arguments into buffers, and reads results out of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardpass.sharding import AxisRef, Sharding
+from shardpass.verification.samples import Array, Sampler, widen
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """One copy of one tile. Its value is the sum of what `devices` hold."""
+
+    devices: tuple[int, ...]
+    region: tuple[slice, ...]
+
+    @property
+    def unpadded(self) -> tuple[slice, ...]:
+        return tuple(slice(part.stop - part.start) for part in self.region)
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    """A tensor of `shape` on `device_count` devices. A device that is in no piece holds only padding."""
+
+    shape: tuple[int, ...]
+    local_shape: tuple[int, ...]
+    device_count: int
+    pieces: tuple[Piece, ...]
+
+    @staticmethod
+    def of(sharding: Sharding | None, shape: tuple[int, ...], device_count: int) -> Placement:
+        """None stands for a copy on every device."""
+        if sharding is None or not sharding.mesh.axes:
+            sole = sharding.mesh.sole_device if sharding else None
+            whole = tuple(slice(0, size) for size in shape)
+            holders = range(device_count) if sole is None else [sole]
+            return Placement(shape, shape, device_count, tuple(Piece((device,), whole) for device in holders))
+
+        mesh = sharding.mesh
+
+        def coordinate(position: int, axis: AxisRef) -> int:
+            return position // mesh.stride(axis) % axis.size
+
+        def extent(position: int, axes: Sequence[AxisRef], size: int, step: int) -> slice:
+            tile = 0
+            for axis in axes:
+                tile = tile * axis.size + coordinate(position, axis)
+            return slice(min(tile * step, size), min((tile + 1) * step, size))
+
+        splits = [dim.axes for dim in sharding.dims]
+        local = tuple(-(-size // math.prod(axis.size for axis in axes)) for size, axes in zip(shape, splits))
+        addends: dict[int, list[int]] = {}
+        for position in range(mesh.size):
+            first = position - sum(coordinate(position, axis) * mesh.stride(axis) for axis in sharding.unreduced)
+            addends.setdefault(first, []).append(mesh.device_ids[position] if mesh.device_ids else position)
+        pieces = [
+            Piece(tuple(devices), tuple(extent(first, *dim) for dim in zip(splits, shape, local)))
+            for first, devices in addends.items()
+        ]
+        return Placement(shape, local, device_count, tuple(sorted(pieces, key=lambda piece: piece.devices)))
+
+    def cut(self, value: Array, sampler: Sampler) -> list[Array]:
+        """A buffer for each device, with poison wherever it holds no part of `value`."""
+        buffers = [sampler.poison(self.local_shape, value.dtype) for _ in range(self.device_count)]
+        count = len(self.pieces[0].devices)
+        addends = sampler.addends(value, count)
+        for piece in self.pieces:
+            for device, addend in zip(piece.devices, addends):
+                buffers[device][piece.unpadded] = addend[piece.region]
+        return buffers
+
+    def read(self, buffers: Sequence[Array]) -> Iterator[tuple[Piece, Array]]:
+        """Every copy of every tile, without its padding and with its addends summed."""
+        for piece in self.pieces:
+            parts = [np.asarray(buffers[device][piece.unpadded]) for device in piece.devices]
+            if len(parts) == 1:
+                yield piece, parts[0]
+            else:
+                yield piece, np.asarray(np.sum([widen(part) for part in parts], axis=0)).astype(parts[0].dtype)
+
+    def assemble(self, buffers: Sequence[Array]) -> Array:
+        whole = np.zeros(self.shape, buffers[0].dtype)
+        for piece, part in self.read(buffers):
+            whole[piece.region] = part
+        return whole

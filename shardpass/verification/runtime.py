@@ -1,0 +1,126 @@
+"""Compiles modules for CPU devices of our own, and runs them on whole tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jaxlib.mlir import ir
+
+from shardpass.errors import ShardpassError
+from shardpass.notation import hlo, sdy
+from shardpass.sharding import Sharding
+from shardpass.verification.cpu import Executable, load_lapack
+from shardpass.verification.modules import Port, Subject
+from shardpass.verification.placement import Placement
+from shardpass.verification.samples import Array, Sampler
+
+MAX_DEVICES = 256
+"""Each device is a thread."""
+
+
+@dataclass(frozen=True, slots=True)
+class Runnable:
+    """An executable, and where the tensors of its signature lie on the devices of one replica."""
+
+    executable: Executable
+    partitions: int
+    arguments: list[Placement]
+    results: list[Placement]
+
+    def run(self, values: Sequence[Sequence[Array]], sampler: Sampler) -> list[list[list[Array]]]:
+        """From `values[replica][argument]` to `buffers[replica][result][device]`."""
+        outputs = self.executable.run(
+            [
+                [buffer for replica in values for buffer in placement.cut(replica[i], sampler)]
+                for i, placement in enumerate(self.arguments)
+            ]
+        )
+        step = self.partitions
+        return [[buffers[i * step : (i + 1) * step] for buffers in outputs] for i in range(len(values))]
+
+
+def tensors(ports: Sequence[Port]) -> list[Port]:
+    return [port for port in ports if port.dtype is not None]
+
+
+def on_one_device(source: Subject, replicas: int) -> Runnable:
+    source.strip_annotations()
+    arguments, results = (
+        [Placement.of(None, port.shape, 1) for port in tensors(ports)] for ports in (source.arguments, source.results)
+    )
+    return Runnable(_compile(source, replicas, 1, partition=False), 1, arguments, results)
+
+
+def through_xla(module: Subject, source: Subject, replicas: int, partitions: int) -> Runnable:
+    """Lets XLA partition `module`, which has global types, and say how it has laid out the signature."""
+    meshes = {name: sdy.parse_mesh(text) for name, text in module.meshes().items()}
+
+    def unreduced(key: str, port: Port) -> Sharding | None:
+        text = str(module.port_attributes(key, port.number).get("sdy.sharding", ""))
+        return sdy.parse(text, meshes) if "unreduced=" in text else None
+
+    # XLA reports a pending sum as replicated.
+    pending = [
+        [unreduced(key, port) for port in tensors(ports)]
+        for key, ports in (("arg_attrs", module.arguments), ("res_attrs", module.results))
+    ]
+    executable = _compile(module, replicas, partitions, partition=True)
+    arguments, results = (
+        [
+            Placement.of(sharding, port.shape, partitions) if sharding else _place(leaf, port, partitions)
+            for port, sharding, leaf in zip(tensors(ports), stated, _leaves(reported) or [None] * len(stated))
+        ]
+        for ports, stated, reported in zip((source.arguments, source.results), pending, executable.shardings())
+    )
+    return Runnable(executable, partitions, arguments, results)
+
+
+def as_written(module: Subject, source: Subject, replicas: int) -> Runnable:
+    """A per-device module in the partition or replica form, once its signature is seen to fit `source`."""
+    own_replicas, own_partitions = module.count("replicas") or 1, module.count("partitions") or 1
+    partitions, rest = divmod(own_replicas * own_partitions, replicas)
+    if rest:
+        raise ShardpassError(f"its {own_replicas * own_partitions} devices do not make {replicas} equal replicas")
+
+    def placements(name: str, local_ports: list[Port], global_ports: list[Port]) -> list[Placement]:
+        if name in module.attributes:
+            stated = module.attributes[name]
+            texts = stated if isinstance(stated, ir.ArrayAttr) else [stated]
+            leaves: Sequence[hlo.HloLeaf | None] = _leaves([ir.StringAttr(text).value_bytes for text in texts])
+        elif partitions == 1 or not global_ports:
+            leaves = [None] * len(global_ports)
+        else:
+            raise ShardpassError(f"it has no {name}")
+        if len(leaves) != len(global_ports) and global_ports:
+            raise ShardpassError(f"{name} has {len(leaves)} shardings for {len(global_ports)} values")
+        placed = []
+        for leaf, local, port in zip(leaves, local_ports, global_ports):
+            if port.dtype is not None:
+                placed.append(_place(leaf, port, partitions))
+                if local.shape != placed[-1].local_shape:
+                    raise ShardpassError(
+                        f"{port.label} has shape {list(local.shape)}, but its sharding cuts {list(port.shape)} "
+                        f"into shards of {list(placed[-1].local_shape)}"
+                    )
+        return placed
+
+    arguments = placements("mhlo.spmd_parameters_shardings", module.arguments, source.arguments)
+    results = placements("mhlo.spmd_output_sharding", module.results, source.results)
+    return Runnable(_compile(module, own_replicas, own_partitions, partition=False), partitions, arguments, results)
+
+
+def _leaves(shardings: Sequence[bytes]) -> list[hlo.HloLeaf]:
+    parsed = [hlo.parse(data) for data in shardings]
+    return [leaf for each in parsed for leaf in (each if isinstance(each, tuple) else (each,))]
+
+
+def _place(leaf: hlo.HloLeaf | None, port: Port, partitions: int) -> Placement:
+    sharding = leaf.sharding(len(port.shape), partitions, port.label) if leaf else None
+    return Placement.of(sharding, port.shape, partitions)
+
+
+def _compile(subject: Subject, replicas: int, partitions: int, *, partition: bool) -> Executable:
+    if any(kind.startswith("@lapack_") for kind in subject.kinds):
+        load_lapack()
+    return Executable(subject.finish(), replicas, partitions, partition=partition)

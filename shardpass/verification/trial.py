@@ -1,0 +1,135 @@
+"""Runs a program and its partitioned form side by side. XLA can abort, so this belongs in a child process."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from jaxlib.mlir import ir
+
+from shardpass.errors import ShardpassError
+from shardpass.source import read
+from shardpass.verification import runtime
+from shardpass.verification.comparison import Expectation
+from shardpass.verification.cpu import CpuError
+from shardpass.verification.modules import Port, Subject
+from shardpass.verification.outcome import PARTITIONED, UNPARTITIONED, VerificationError, failure
+from shardpass.verification.runtime import Runnable, tensors
+from shardpass.verification.samples import ROUNDS, Array, Round, Sampler
+
+
+def compare(
+    source: str | bytes,
+    partitioned: str | bytes,
+    seed: int,
+    *,
+    announce: Callable[[str], None],
+    rounds: Sequence[Round] = ROUNDS,
+    tolerance: float | None = None,
+) -> None:
+    """Raises unless the two agree in every round. `tolerance` is absolute, and replaces all allowances for rounding."""
+
+    @contextlib.contextmanager
+    def stage(name: str) -> Iterator[None]:
+        announce(name)
+        try:
+            yield
+        except CpuError as error:
+            raise failure(name, str(error).strip().partition("\n")[0]) from None
+        except ShardpassError as error:
+            raise failure(name, error.message).at(error.position) from None
+
+    with np.errstate(all="ignore"):
+        trial = _Trial(read(source), read(partitioned), stage, tolerance)
+        vague = [trial.play(Sampler([seed % 2**64, i], kind, trial.extents)) for i, kind in enumerate(rounds)]
+    if always := set.intersection(*vague):
+        raise ShardpassError(f"cannot verify: {min(always)} is too sensitive to rounding to be compared")
+
+
+class _Trial:
+    def __init__(
+        self,
+        source_module: ir.Module,
+        partitioned_module: ir.Module,
+        stage: Callable[[str], contextlib.AbstractContextManager[None]],
+        tolerance: float | None,
+    ) -> None:
+        self._stage, self._tolerance = stage, tolerance
+        with stage(UNPARTITIONED):
+            source = Subject(source_module)
+            source.refuse_effects()
+        with stage(PARTITIONED):
+            local = Subject(partitioned_module)
+            _match("arguments", local.arguments, source.arguments)
+            _match("results", local.results, source.results)
+        self.extents, self._epsilon = source.indexed_extents(), source.epsilon()
+        self._arguments, self._results = tensors(source.arguments), tensors(source.results)
+        self._positions = [source.result_position(port.number) for port in self._results]
+        self._replicas = replicas = source.count("replicas") or 1
+        devices = (local.count("replicas") or 1) * (local.count("partitions") or 1)
+        if devices > runtime.MAX_DEVICES:
+            raise ShardpassError(f"cannot verify: {devices} devices are too many; the limit is {runtime.MAX_DEVICES}")
+
+        partitions = max(devices // replicas, 1)
+        with stage(UNPARTITIONED), source_module.context, ir.Location.unknown():
+            if source.has_manual_code:
+                self._reference = runtime.through_xla(source, source, replicas, partitions)
+            else:
+                self._reference = runtime.on_one_device(source, replicas)
+        with stage(PARTITIONED), partitioned_module.context, ir.Location.unknown():
+            if local.has_manual_code:
+                self._candidate = runtime.through_xla(local, source, replicas, partitions)
+            else:
+                self._candidate = runtime.as_written(local, source, replicas)
+
+    def play(self, sampler: Sampler) -> set[str]:
+        """Runs one round, and names the results that differ but are too sensitive for that to mean anything."""
+        values = [
+            [sampler.draw(port.shape, port.dtype) for port in self._arguments if port.dtype is not None]
+            for _ in range(self._replicas)
+        ]
+        expected = self._run(UNPARTITIONED, self._reference, values, sampler)
+        actual = self._run(PARTITIONED, self._candidate, values, sampler)
+        nudged: list[list[list[list[Array]]]] = []
+        vague = set()
+        for replica, i in np.ndindex(self._replicas, len(self._results)):
+            label = self._results[i].label + (f" of replica {replica}" if self._replicas > 1 else "")
+            whole, placement = self._reference.results[i], self._candidate.results[i]
+            expectation = self._expect(whole.assemble(expected[replica][i]))
+            difference = expectation.difference(placement, actual[replica][i])
+            if difference and len(whole.pieces) > 1 and expectation.difference(whole, expected[replica][i]):
+                message = f"cannot verify: the per-device code gives {label} different values on its copies"
+                raise ShardpassError(message, self._positions[i])
+            if difference and self._tolerance is None:
+                nudged = nudged or [self._run_nudged(values, sampler) for _ in range(4)]
+                expectation = expectation.loosened([whole.assemble(run[replica][i]) for run in nudged])
+                difference = expectation.difference(placement, actual[replica][i])
+                if expectation.is_vague:
+                    vague.add(label)
+            if difference:
+                raise VerificationError(f"{label} differs {difference}", self._positions[i])
+        return vague
+
+    def _expect(self, value: Array) -> Expectation:
+        if self._tolerance is None:
+            return Expectation.up_to_rounding(value, self._epsilon)
+        return Expectation(value, self._tolerance)
+
+    def _run(
+        self, stage: str, program: Runnable, values: list[list[Array]], sampler: Sampler
+    ) -> list[list[list[Array]]]:
+        with self._stage(stage):
+            return program.run(values, sampler)
+
+    def _run_nudged(self, values: list[list[Array]], sampler: Sampler) -> list[list[list[Array]]]:
+        nudged = [[sampler.nudge(value, self._epsilon) for value in replica] for replica in values]
+        return self._run(UNPARTITIONED, self._reference, nudged, sampler)
+
+
+def _match(what: str, local: Sequence[Port], expected: Sequence[Port]) -> None:
+    if len(local) != len(expected):
+        raise ShardpassError(f"it has {len(local)} {what}, the program has {len(expected)}")
+    for ours, theirs in zip(local, expected):
+        if str(ours.dtype) != str(theirs.dtype):
+            raise ShardpassError(f"{theirs.label} holds {ours.dtype or 'a token'}, not {theirs.dtype or 'a token'}")
