@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from shardpass.api import Partitioned, partition, run_passes
     from shardpass.cost import Link
     from shardpass.pipeline import Pass
+    from shardpass.verification import VerificationError, verify
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,8 +24,10 @@ __all__ = [
     "Position",
     "Remark",
     "ShardpassError",
+    "VerificationError",
     "partition",
     "run_passes",
+    "verify",
 ]
 
 # Each name's module is imported on first use, so that importing shardpass loads neither jaxlib nor jax.
@@ -32,8 +35,10 @@ _HOMES = {
     "Link": "cost",
     "Partitioned": "api",
     "Pass": "pipeline",
+    "VerificationError": "verification",
     "partition": "api",
     "run_passes": "api",
+    "verify": "verification",
 }
 
 if not TYPE_CHECKING:  # hidden, or a type checker would accept any misspelt name

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from jaxlib.mlir import ir
 
 from shardpass import pipeline
-from shardpass.cost import CostModel, Link
+from shardpass.cost import CostModel, Costs, Link
 from shardpass.errors import Position, Remark, ShardpassError
 from shardpass.limits import headroom
 from shardpass.options import Form, Options, Spec
 from shardpass.program import Program
 from shardpass.sharding import Sharding
-from shardpass.source import Source, name_of, read
-
-if TYPE_CHECKING:
-    from shardpass.cost import Costs
+from shardpass.source import Source, bytecode_of, name_of, read
 
 
 class Partitioned:
@@ -38,13 +33,11 @@ class Partitioned:
 
     def text(self, *, debug_info: bool = False) -> str:
         """The module as MLIR text; with `debug_info`, each op has its source location."""
-        return self._module.operation.get_asm(enable_debug_info=debug_info)
+        return str(self._module.operation.get_asm(enable_debug_info=debug_info))
 
     def bytecode(self) -> bytes:
         """The module as MLIR bytecode, with source locations."""
-        stream = io.BytesIO()
-        self._module.operation.write_bytecode(stream)
-        return stream.getvalue()
+        return bytecode_of(self._module)
 
     @property
     def module(self) -> ir.Module:

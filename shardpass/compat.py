@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 
 from jaxlib.mlir import ir
 
@@ -40,12 +41,32 @@ def stablehlo_version() -> str:
     return _stablehlo.get_current_version()
 
 
+def oldest_stablehlo_version() -> str:
+    return _stablehlo.get_minimum_version()
+
+
+def portable_artifact(module: ir.Module, version: str) -> bytes:
+    """`module` for a reader of this StableHLO version, with other dialects as they are. It is left as VHLO.
+
+    Raises ValueError after a diagnostic.
+    """
+    return _stablehlo.serialize_portable_artifact(module, version, True)
+
+
 def run_mlir_passes(module: ir.Module, pipeline: str) -> None:
     """Run MLIR's or StableHLO's own passes on `module`, in place. Raises `ir.MLIRError` if one fails."""
     from jaxlib.mlir.passmanager import PassManager
 
     _register_stablehlo_passes()
     PassManager.parse(f"builtin.module({pipeline})", context=module.context).run(module.operation)
+
+
+def refine_shapes(bytecode: bytes) -> bytes:
+    """Inline calls, and make static every shape that follows from @main's arguments. Raises RuntimeError."""
+    refined: bytes = importlib.import_module("jaxlib._jax").mlir.refine_polymorphic_shapes(
+        bytecode, enable_shape_assertions=True, validate_static_shapes=False, enable_shardy=False
+    )
+    return refined
 
 
 _register_stablehlo_passes = functools.cache(_stablehlo.register_stablehlo_passes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import io
 import os
 import re
 import stat
@@ -80,8 +81,18 @@ def is_bytecode(data: bytes) -> bool:
     return data.startswith(_BYTECODE_MAGIC)
 
 
-def decode(data: bytes) -> str:
-    """The text of a file, in whichever encoding an editor or a shell saved it."""
+def is_blank(text: str) -> bool:
+    """Whether `text` holds only spaces and comments."""
+    return _ONLY_BLANK.match(text) is not None
+
+
+def text_of(data: str | bytes) -> str:
+    """The text of a file with plain line ends, however an editor or a shell saved it."""
+    text = (data if isinstance(data, str) else _decode(data)).removeprefix("\ufeff")
+    return re.sub(r"\r\r?\n|\r", "\n", text) if "\r" in text else text
+
+
+def _decode(data: bytes) -> str:
     encoding = next((name for marks, name in _MARKED_ENCODINGS if data.startswith(marks)), None)
     if encoding is None and len(data) > 1 and (data[0] == 0) != (data[1] == 0):  # UTF-16 without a mark
         encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
@@ -101,6 +112,26 @@ def clone(module: ir.Module) -> ir.Module:
     return _adopt(module.operation.clone(ip=False))
 
 
+def bytecode_of(module: ir.Module) -> bytes:
+    stream = io.BytesIO()
+    module.operation.write_bytecode(stream)
+    return stream.getvalue()
+
+
+def entry_function(module: ir.Module) -> ir.Operation:
+    """`@main`, or else the only public function."""
+    public = []
+    for child in module.body.operations:
+        if (op := child.operation).name == "func.func":
+            if str(op.attributes["sym_name"]) == '"main"':
+                return op
+            if "sym_visibility" not in op.attributes or str(op.attributes["sym_visibility"]) == '"public"':
+                public.append(op)
+    if len(public) != 1:
+        raise ShardpassError(f"the module has no @main, and {len(public)} public functions where one would do")
+    return public[0]
+
+
 def _check_size(size: int, limit: int, name: str) -> None:
     if size > limit:
         raise ShardpassError(f"the input is larger than {limit >> 30} GiB, which is the limit", Position(name))
@@ -116,7 +147,7 @@ def _read(source: str | bytes | ir.Module, name: str) -> ir.Module:
         if isinstance(source, bytes) and is_bytecode(source):
             module = _parse_bytecode(source)
         else:
-            source = source if isinstance(source, str) else decode(source)
+            source = text_of(source)
             module = _parse_text(source, name)
     if any(op.operation.name.startswith("vhlo.") for op in module.body.operations):
         upgrade = f"vhlo-to-version{{target={compat.stablehlo_version()}}},vhlo-legalize-to-stablehlo"
@@ -143,10 +174,7 @@ def _parse_bytecode(data: bytes) -> ir.Module:
 
 
 def _parse_text(text: str, name: str) -> ir.Module:
-    text = text.removeprefix("\ufeff")
-    if "\r" in text:
-        text = re.sub(r"\r+\n|\r", "\n", text)
-    if _ONLY_BLANK.match(text):
+    if is_blank(text):
         raise ShardpassError("the input is empty: it holds no module")
     try:
         limits.check_nesting(text.encode())
@@ -209,7 +237,7 @@ def _explain(error: ShardpassError, text: str, name: str) -> ShardpassError:
     lines = text.split("\n", position.line)
     line, rest = lines[min(position.line, len(lines)) - 1], "".join(lines[position.line :])
     code = re.sub(r'"(?:[^"\\\n]|\\.)*+"|//[^\n]*', "", text)
-    if _ONLY_BLANK.match(rest) and code.count("{") > code.count("}"):
+    if is_blank(rest) and code.count("{") > code.count("}"):
         return ShardpassError(f"the module is cut short: it ends before its closing '}}' ({error.message})", position)
     for character, description in _LOOKALIKES.items():
         if character in line and character in code:

@@ -1,0 +1,148 @@
+"""shardpass-opt: read, run passes, check, write."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from jaxlib.mlir import ir
+
+import shardpass
+from shardpass import api, pipeline, source
+from shardpass.cli import arguments, output
+from shardpass.cli.console import Console
+from shardpass.errors import Remark, ShardpassError
+from shardpass.program import Program
+
+_SEPARATOR = "// -----"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command and give its exit status."""
+    argv = sys.argv[1:] if argv is None else argv
+    with Console(sys.stderr) as console:
+        try:
+            return _Run(arguments.parse(argv), console).all()
+        except KeyboardInterrupt:
+            return 130
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit complains
+            return 141
+        except Exception as failure:
+            if "--traceback" in argv:
+                raise
+            console.say(_one_line(failure))
+            return 1
+
+
+def _one_line(failure: Exception) -> str:
+    if isinstance(failure, ShardpassError):
+        return str(failure)
+    if isinstance(failure, MemoryError):
+        return "shardpass-opt: error: out of memory"
+    what = f"{type(failure).__name__}: {' '.join(str(failure).split())[:500]}"
+    return f"shardpass-opt: internal error: {what} (this is a bug; --traceback shows where)"
+
+
+class _Run:
+    def __init__(self, flags: arguments.Arguments, console: Console) -> None:
+        self.flags, self.console = flags, console
+        self.name = "<stdin>" if flags.input == "-" else source.name_of("", flags.input)
+
+    def all(self) -> int:
+        """Process every piece of the input. A file is written only if all of them succeed."""
+        outputs, failed = [], False
+        for piece in self._pieces():
+            printed, diagnostics = self._process(piece)
+            if self.flags.verify_diagnostics:
+                from shardpass.cli.expectations import mismatches
+
+                text = "" if isinstance(piece, bytes) and source.is_bytecode(piece) else source.text_of(piece)
+                diagnostics = [*mismatches(text, self.name, diagnostics)]
+            for diagnostic in diagnostics:
+                self.console.say(diagnostic)
+            failed |= any(isinstance(diagnostic, ShardpassError) for diagnostic in diagnostics)
+            outputs.append(printed)
+        if self.flags.mlir_timing:
+            self.console.say(self.console.timing())
+        if not failed or (self.flags.output == "-" and any(outputs)):
+            output.write(self.flags.output, f"{_SEPARATOR}\n".encode().join(outputs))
+        return int(failed)
+
+    def _pieces(self) -> Iterator[str | bytes]:
+        if self.flags.input != "-":
+            data = source.read_file(self.flags.input)
+        else:
+            if sys.stdin.isatty():
+                self.console.say("shardpass-opt: reading standard input; end it with Ctrl-D, or see --help")
+            data = source.read_stream(sys.stdin.buffer, self.name)
+        if not self.flags.split_input_file or source.is_bytecode(data):
+            yield data
+            return
+        with api.working_on(self.name):
+            pieces = re.split(rf"(?m)^[ \t]*{_SEPARATOR}[ \t]*$", source.text_of(data))
+        lines_before, all_blank = 0, all(map(source.is_blank, pieces))
+        for piece in pieces:
+            if all_blank or not source.is_blank(piece) or "expected-" in piece:
+                yield "\n" * lines_before + piece  # so that positions are those of the whole file
+            lines_before += piece.count("\n")
+
+    def _process(self, piece: str | bytes) -> tuple[bytes, list[ShardpassError | Remark]]:
+        """The output for one module, empty if it failed, and what there is to say about it."""
+        program = None
+        try:
+            with api.working_on(self.name):
+                with self.console.step("read"):
+                    program = api.load(piece, self.name, self.flags.options.links)
+                self._transform(program)
+                self._check(program, piece)
+                with self.console.step("write"):
+                    printed = self._serialize(program.module)
+                return printed, [*program.remarks]
+        except ShardpassError as error:
+            if self.flags.traceback:
+                raise
+            return b"", [*(program.remarks if program else ()), error]
+
+    def _transform(self, program: Program) -> None:
+        @contextmanager
+        def observed(stage: pipeline.Pass) -> Iterator[None]:
+            with self.console.step(stage.name):
+                yield
+            if self.flags.mlir_print_ir_after_all or stage.name in self.flags.mlir_print_ir_after:
+                self.console.say(f"// -----// IR Dump After {stage.name} //----- //\n{self._text(program.snapshot())}")
+
+        pipeline.run(program, self.flags.passes, observed)
+
+    def _check(self, program: Program, piece: str | bytes) -> None:
+        if self.flags.fail_on_fallback and (count := len(program.remarks)):
+            ops = "1 op is" if count == 1 else f"{count} ops are"
+            raise ShardpassError(f"{ops} computed replicated, which --fail-on-fallback forbids")
+        if self.flags.max_bytes is not None and (received := program.costs().bytes) > self.flags.max_bytes:
+            raise ShardpassError(f"a device receives {received:,.0f} bytes, above --max-bytes {self.flags.max_bytes:,}")
+        if self.flags.verify:
+            with self.console.step("verify"):
+                shapes = self.flags.argument_shapes
+                shardpass.verify(
+                    piece, program.module, seed=self.flags.seed, filename=self.name, argument_shapes=shapes
+                )
+
+    def _serialize(self, module: ir.Module) -> bytes:
+        module.operation.verify()
+        return source.bytecode_of(module) if self.flags.emit_bytecode else self._text(module, verified=True).encode()
+
+    def _text(self, module: ir.Module, verified: bool = False) -> str:
+        text = module.operation.get_asm(
+            enable_debug_info=self.flags.mlir_print_debuginfo,
+            print_generic_op_form=self.flags.mlir_print_op_generic,
+            large_elements_limit=self.flags.mlir_elide_elementsattrs_if_larger,
+            assume_verified=verified,
+        )
+        return str(text)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
