@@ -35,13 +35,30 @@ _KINDS: dict[int, Kind] = {0: "replicated", 1: "maximal", 3: "tiled", 4: "manual
 _TYPES = {kind: number for number, kind in _KINDS.items()}
 
 
-def encode(sharding: Sharding) -> bytes:
-    """The serialised OpSharding that says what `hlo.format` says."""
+def encode(sharding: Sharding | None, group: Group | None = None) -> bytes:
+    """The serialised OpSharding that says what `hlo.format` says. None is `{unknown}`."""
+    message = Message().add(_Field.TYPE, _TYPES["unknown"]) if sharding is None else _message(sharding)
+    if group:
+        message = message.add(_Field.IS_GROUP, True).add(_Field.GROUP_ID, group[1])
+        message = message.add(_Field.GROUP_IS_LIKE, group[0] == "like")
+    return bytes(message)
+
+
+def encode_tuple(shardings: Iterable[Sharding]) -> bytes:
+    return join(map(encode, shardings))
+
+
+def join(elements: Iterable[bytes]) -> bytes:
+    """The tuple of serialised `elements`."""
+    return bytes(Message().add(_Field.TYPE, _TUPLE).add(_Field.ELEMENTS, *elements))
+
+
+def _message(sharding: Sharding) -> Message:
     if sharding.mesh.sole_device is not None:
-        return bytes(Message().add(_Field.TYPE, _TYPES["maximal"]).add_packed(_Field.DEVICES, sharding.mesh.device_ids))
+        return Message().add(_Field.TYPE, _TYPES["maximal"]).add_packed(_Field.DEVICES, sharding.mesh.device_ids)
     tiling = Tiling.of(sharding)
     if tiling.whole:
-        return b"" if tiling.whole == "replicated" else bytes(Message().add(_Field.TYPE, _TYPES[tiling.whole]))
+        return Message() if tiling.whole == "replicated" else Message().add(_Field.TYPE, _TYPES[tiling.whole])
     message = Message().add(_Field.TYPE, _TYPES["tiled"]).add_packed(_Field.COUNTS, tiling.counts)
     if not isinstance(tiling.order, Iota):
         message = message.add_packed(_Field.DEVICES, tiling.order)
@@ -52,11 +69,7 @@ def encode(sharding: Sharding) -> bytes:
     if isinstance(tiling.order, Iota):
         shape, permutation = tiling.order.spelling()
         message = message.add_packed(_Field.IOTA_SHAPE, shape).add_packed(_Field.IOTA_PERMUTATION, permutation)
-    return bytes(message)
-
-
-def encode_tuple(shardings: Iterable[Sharding]) -> bytes:
-    return bytes(Message().add(_Field.TYPE, _TUPLE).add(_Field.ELEMENTS, *map(encode, shardings)))
+    return message
 
 
 def decode(data: bytes) -> HloLeaf | tuple[HloLeaf, ...]:

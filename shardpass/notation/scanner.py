@@ -100,7 +100,7 @@ class Scanner:
 
     def name(self) -> str:
         """A bare or quoted name."""
-        return self.match(_WORD) or self.string()
+        return self.match(_WORD) or (self.string() if self.sees('"', "'") else self.fail("a name"))
 
     def separated(self, item: Callable[[], T]) -> tuple[T, ...]:
         items = [item()]
@@ -115,6 +115,18 @@ class Scanner:
         if not self.take(brackets[1]):
             self.fail(f"`,` or `{brackets[1]}`")
         return items
+
+    def python_items(self, item: Callable[[], T]) -> tuple[T, ...]:
+        """A list as Python writes one, in any brackets or in none, perhaps with a last comma."""
+        closer = next((pair[1] for pair in ("()", "[]", "{}") if self.take(pair[0])), None)
+        items = []
+        while not (self.sees(closer) if closer else self.offset == len(self._text)):
+            items.append(item())
+            if not self.take(","):
+                break
+        if closer:
+            self.expect(closer)
+        return tuple(items)
 
     def skip_braces(self) -> None:
         self.expect("{")

@@ -88,7 +88,7 @@ def format_per_value(shardings: Iterable[tuple[Sharding, str | None]]) -> str:
 
 
 def format_manual_axes(names: Iterable[str]) -> str:
-    return f"#sdy<manual_axes{{{', '.join(map(_quote, names))}}}>"
+    return f"#sdy<manual_axes{{{', '.join(map(quote, names))}}}>"
 
 
 def _mesh(scanner: Scanner) -> Mesh:
@@ -131,24 +131,24 @@ def _sharding(scanner: Scanner, meshes: Mapping[str, Mesh]) -> Sharding:
     return Sharding(mesh, dims, **sets).checked()
 
 
-def _quote(name: str) -> str:
+def quote(name: str) -> str:
     """An MLIR string literal."""
     body = (chr(b) if 32 <= b < 127 and b not in b'"\\' else "\\\\" if b == 92 else f"\\{b:02X}" for b in name.encode())
     return f'"{"".join(body)}"'
 
 
 def _symbol(name: str) -> str:
-    return "@" + (name if _BARE_NAME.fullmatch(name) else _quote(name))
+    return "@" + (name if _BARE_NAME.fullmatch(name) else quote(name))
 
 
 def _format_mesh(mesh: Mesh) -> str:
-    axes = ", ".join(f"{_quote(name)}={size}" for name, size in mesh.axes)
+    axes = ", ".join(f"{quote(name)}={size}" for name, size in mesh.axes)
     ids = f", device_ids=[{', '.join(map(str, mesh.device_ids))}]" if mesh.device_ids else ""
     return f"mesh<[{axes}]{ids}>"
 
 
 def _format_dim(dim: DimSharding, mesh: Mesh) -> str:
-    text = format_axes(dim.axes, mesh, _quote, open=dim.open)
+    text = format_axes(dim.axes, mesh, quote, open=dim.open)
     # Shardy's verifier refuses a priority on a dimension that is empty and closed.
     return text if dim.priority is None or text == "{}" else f"{text}p{dim.priority}"
 
@@ -162,5 +162,5 @@ def _format_sharding(sharding: Sharding, mesh_name: str | None) -> str:
     ]
     for key, refs in (("replicated", sharding.replicated), ("unreduced", sharding.unreduced)):
         if refs:
-            parts.append(f"{key}={format_axes(mesh.in_order(refs), mesh, _quote)}")
+            parts.append(f"{key}={format_axes(mesh.in_order(refs), mesh, quote)}")
     return f"<{', '.join(parts)}>"
