@@ -45,6 +45,7 @@ class _Converter:
                     for sharding in self._shardings(attributes.pop("sdy.sharding", None)):
                         if not _is_unknown(sharding):
                             attributes[_KEY] = ir.StringAttr.get(self.format(sharding, scope))
+            _drop_bookkeeping(function)
             for block in editing.blocks_of(function):
                 self._convert_block(block, scope)
         for op in editing.ops_of(self.module.body):
@@ -114,7 +115,7 @@ class _Converter:
             inner = self._inside(op, scope)
             for nested in editing.blocks_of(op):
                 self._convert_block(nested, inner)
-            if op.name.startswith("sdy.") or "sdy.sharding" in op.attributes or "sdy.sharding_rule" in op.attributes:
+            if op.name.startswith("sdy.") or _shardy_keys(op):
                 with editing.at(op):
                     self._convert(op, scope, inner)
 
@@ -154,6 +155,7 @@ class _Converter:
                     frontend = editing.entries(op.attributes.get(FRONTEND))
                     frontend["xla.sdy.sharding_rule"] = ir.StringAttr.get(str(rule))
                     op.attributes[FRONTEND] = ir.DictAttr.get(frontend)
+                _drop_bookkeeping(op)
 
     def _annotate(self, op: ir.Operation, attribute: ir.Attribute | None, scope: Scope) -> None:
         shardings = self._shardings(attribute)
@@ -211,6 +213,16 @@ class _Converter:
             editing.create("func.return", list(terminator.operands), [])
         terminator.erase()
         return list(editing.create("func.call", operands, results, callee=ir.FlatSymbolRefAttr.get(name)).results)
+
+
+def _shardy_keys(op: ir.Operation) -> list[str]:
+    return [key for key in op.attributes if key.startswith(("sdy.", "xla.sdy."))]
+
+
+def _drop_bookkeeping(op: ir.Operation) -> None:
+    """Remove the notes that Shardy's passes leave for each other."""
+    for key in _shardy_keys(op):
+        del op.attributes[key]
 
 
 def _is_unknown(sharding: Sharding) -> bool:
