@@ -44,7 +44,7 @@ def rewriting_programs(rewrite: Rewrite) -> AbstractContextManager[None]:
     global _current_rewrite
     with _installing:
         if _current_rewrite is None:
-            _current_rewrite = jax.make_user_context(None)
+            _current_rewrite = jax.make_user_context(None)  # type: ignore[no-untyped-call]
             _rewrite_before_compiling()
             _inline_custom_partitioning()
     context: AbstractContextManager[None] = _current_rewrite(rewrite)
@@ -60,7 +60,7 @@ def _rewrite_before_compiling() -> None:
             options = xla_client.CompileOptions.ParseFromString(serialized)
         return original(backend, module, devices, options, *rest)
 
-    compiler.compile_or_get_cached = compile_or_get_cached
+    compiler.compile_or_get_cached = compile_or_get_cached  # type: ignore[assignment]
 
 
 def _inline_custom_partitioning() -> None:

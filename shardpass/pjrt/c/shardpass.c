@@ -1,0 +1,317 @@
+/* The client of `shardpass-pjrt serve`. See shardpass.h, and docs/plugins.md for the protocol. */
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE
+#endif
+
+#include "shardpass.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <pthread.h>
+#include <signal.h>
+#include <spawn.h>
+#include <stdarg.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+#ifndef SOCK_CLOEXEC
+#define SOCK_CLOEXEC 0
+#endif
+
+#define TEXT_OF(value) #value
+#define TEXT(value) TEXT_OF(value)
+
+extern char** environ;
+
+enum { MAX_FIELDS = 1 << 22 };
+
+/* The fields of a successful reply; the shardings follow. */
+enum { STATUS, PROGRAM, COMPILE_OPTIONS, STUB, NUM_PARAMETERS, SHARDINGS };
+
+typedef enum { DONE, CHILD_DIED, FAILED } outcome;
+
+struct shardpass_client {
+  pthread_mutex_t turn;
+  char** command;
+  int timeout_ms;
+  int socket; /* -1 while there is no child */
+  pid_t child;
+  pid_t parent; /* a fork of this process must leave the child alone */
+  int64_t deadline_ms;
+  char* identity;
+  char failure[512];
+};
+
+/* Each field is followed by a NUL that its size does not count. */
+typedef struct {
+  size_t count;
+  shardpass_bytes* fields;
+} message;
+
+typedef struct {
+  shardpass_result result; /* first, so that a result is also its storage */
+  message reply;
+  char failure[512];
+} stored_result;
+
+static const shardpass_result out_of_memory = {"shardpass: out of memory", {0, 0}, {0, 0}, {0, 0}, 0, 0, 0, 0};
+
+static outcome fail(shardpass_client* client, outcome kind, const char* format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(client->failure, sizeof client->failure, format, arguments);
+  va_end(arguments);
+  return kind;
+}
+
+static int64_t now_ms(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return (int64_t)now.tv_sec * 1000 + now.tv_nsec / 1000000;
+}
+
+/* Sends (POLLOUT) or receives (POLLIN) exactly `size` bytes before the deadline. */
+static outcome transfer(shardpass_client* client, short direction, char* data, size_t size) {
+  while (size > 0) {
+    ssize_t moved = direction == POLLOUT ? send(client->socket, data, size, MSG_NOSIGNAL | MSG_DONTWAIT)
+                                         : recv(client->socket, data, size, MSG_DONTWAIT);
+    if (moved > 0) {
+      data += moved;
+      size -= (size_t)moved;
+    } else if (moved < 0 && (errno == EAGAIN || errno == EINTR)) {
+      struct pollfd ready = {client->socket, direction, 0};
+      int64_t left = client->timeout_ms > 0 ? client->deadline_ms - now_ms() : -1;
+      if (client->timeout_ms > 0 && left <= 0) {
+        return fail(client, FAILED, "shardpass: '%s' did not answer in %d ms", client->command[0], client->timeout_ms);
+      }
+      poll(&ready, 1, (int)left);
+    } else {
+      return fail(client, CHILD_DIED, "shardpass: '%s' ended before it answered", client->command[0]);
+    }
+  }
+  return DONE;
+}
+
+static outcome send_number(shardpass_client* client, uint64_t number) {
+  unsigned char bytes[8];
+  for (int i = 0; i < 8; i++) bytes[i] = (unsigned char)(number >> 8 * i);
+  return transfer(client, POLLOUT, (char*)bytes, sizeof bytes);
+}
+
+static outcome receive_number(shardpass_client* client, uint64_t limit, size_t* number) {
+  unsigned char bytes[8] = {0};
+  uint64_t value = 0;
+  outcome state = transfer(client, POLLIN, (char*)bytes, sizeof bytes);
+  for (int i = 0; i < 8; i++) value |= (uint64_t)bytes[i] << 8 * i;
+  if (state == DONE && value > limit) {
+    return fail(client, FAILED, "shardpass: '%s' does not speak the shardpass protocol", client->command[0]);
+  }
+  *number = (size_t)value;
+  return state;
+}
+
+static outcome send_message(shardpass_client* client, const shardpass_bytes* fields, size_t count) {
+  outcome state = send_number(client, count);
+  for (size_t i = 0; i < count && state == DONE; i++) {
+    state = send_number(client, fields[i].size);
+    if (state == DONE) state = transfer(client, POLLOUT, (char*)fields[i].data, fields[i].size);
+  }
+  return state;
+}
+
+static void clear_message(message* received) {
+  for (size_t i = 0; i < received->count; i++) free((char*)received->fields[i].data);
+  free(received->fields);
+  received->count = 0;
+  received->fields = NULL;
+}
+
+/* The caller clears `received`, whatever the outcome. */
+static outcome receive_message(shardpass_client* client, message* received) {
+  size_t count = 0;
+  outcome state = receive_number(client, MAX_FIELDS, &count);
+  if (state != DONE) return state;
+  received->fields = (shardpass_bytes*)calloc(count + 1, sizeof(shardpass_bytes));
+  if (!received->fields) return fail(client, FAILED, "%s", out_of_memory.error);
+  while (received->count < count && state == DONE) {
+    shardpass_bytes* field = &received->fields[received->count++];
+    state = receive_number(client, SIZE_MAX / 2, &field->size);
+    if (state != DONE) break;
+    field->data = (char*)calloc(field->size + 1, 1);
+    if (!field->data) return fail(client, FAILED, "%s", out_of_memory.error);
+    state = transfer(client, POLLIN, (char*)field->data, field->size);
+  }
+  return state;
+}
+
+static int starts_with(const message* received, const char* word, size_t count) {
+  return received->count >= count && strcmp(received->fields[0].data, word) == 0;
+}
+
+static void stop_child(shardpass_client* client) {
+  if (client->socket < 0) return;
+  close(client->socket);
+  client->socket = -1;
+  /* If the host has reaped the child, its pid may be someone else's by now. */
+  if (client->parent != getpid() || waitpid(client->child, NULL, WNOHANG) != 0) return;
+  kill(client->child, SIGKILL);
+  while (waitpid(client->child, NULL, 0) < 0 && errno == EINTR) continue;
+}
+
+static outcome spawn_child(shardpass_client* client) {
+  int ends[2];
+  posix_spawn_file_actions_t actions;
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0) {
+    return fail(client, FAILED, "shardpass: cannot make a socket pair: %s", strerror(errno));
+  }
+  fcntl(ends[0], F_SETFD, FD_CLOEXEC);
+  fcntl(ends[1], F_SETFD, FD_CLOEXEC);
+  int error = posix_spawn_file_actions_init(&actions);
+  if (!error) {
+    error = posix_spawn_file_actions_adddup2(&actions, ends[1], STDIN_FILENO);
+    if (!error) error = posix_spawn_file_actions_adddup2(&actions, ends[1], STDOUT_FILENO);
+    if (!error) error = posix_spawnp(&client->child, client->command[0], &actions, NULL, client->command, environ);
+    posix_spawn_file_actions_destroy(&actions);
+  }
+  close(ends[1]);
+  if (error) {
+    close(ends[0]);
+    return fail(client, FAILED, "shardpass: cannot run '%s': %s", client->command[0], strerror(error));
+  }
+  client->socket = ends[0];
+  client->parent = getpid();
+  return DONE;
+}
+
+static outcome check_greeting(shardpass_client* client, const message* greeting) {
+  if (!starts_with(greeting, "shardpass", 3)) {
+    return fail(client, FAILED, "shardpass: '%s' does not speak the shardpass protocol", client->command[0]);
+  }
+  if (strcmp(greeting->fields[1].data, TEXT(SHARDPASS_PROTOCOL_VERSION)) != 0) {
+    return fail(client, FAILED, "shardpass: '%s' speaks protocol %.20s, but this plugin was built for protocol %d",
+                client->command[0], greeting->fields[1].data, SHARDPASS_PROTOCOL_VERSION);
+  }
+  if (!client->identity && !(client->identity = strdup(greeting->fields[2].data))) {
+    return fail(client, FAILED, "%s", out_of_memory.error);
+  }
+  /* The host caches programs under the first child's identity. */
+  if (strcmp(client->identity, greeting->fields[2].data) != 0) {
+    return fail(client, FAILED, "shardpass: the partitioner changed from '%.150s' to '%.150s'; restart this program",
+                client->identity, greeting->fields[2].data);
+  }
+  return DONE;
+}
+
+static outcome ensure_child(shardpass_client* client) {
+  message greeting = {0, NULL};
+  if (client->parent != getpid()) stop_child(client);
+  if (client->socket >= 0) return DONE;
+  client->deadline_ms = now_ms() + client->timeout_ms;
+  outcome state = spawn_child(client);
+  if (state == DONE) state = receive_message(client, &greeting);
+  if (state == DONE) state = check_greeting(client, &greeting);
+  if (state != DONE) stop_child(client);
+  clear_message(&greeting);
+  return state;
+}
+
+static outcome unpack(shardpass_client* client, const message* reply, shardpass_result* result) {
+  if (starts_with(reply, "error", 2)) {
+    result->error = reply->fields[1].data;
+    return DONE;
+  }
+  size_t parameters = starts_with(reply, "ok", SHARDINGS) ? strtoul(reply->fields[NUM_PARAMETERS].data, NULL, 10) : 0;
+  if (!starts_with(reply, "ok", SHARDINGS) || parameters > reply->count - SHARDINGS) {
+    return fail(client, FAILED, "shardpass: '%s' gave a malformed reply", client->command[0]);
+  }
+  result->program = reply->fields[PROGRAM];
+  result->compile_options = reply->fields[COMPILE_OPTIONS];
+  result->stub = reply->fields[STUB];
+  result->num_parameters = parameters;
+  result->parameter_shardings = reply->fields + SHARDINGS;
+  result->num_outputs = reply->count - SHARDINGS - parameters;
+  result->output_shardings = result->parameter_shardings + parameters;
+  return DONE;
+}
+
+static outcome ask(shardpass_client* client, const shardpass_bytes* request, size_t count, stored_result* stored) {
+  outcome state = ensure_child(client);
+  client->deadline_ms = now_ms() + client->timeout_ms;
+  if (state == DONE) state = send_message(client, request, count);
+  if (state == DONE) state = receive_message(client, &stored->reply);
+  if (state == DONE) state = unpack(client, &stored->reply, &stored->result);
+  if (state != DONE) {
+    stop_child(client); /* the stream is out of step */
+    clear_message(&stored->reply);
+  }
+  return state;
+}
+
+shardpass_client* shardpass_open(const char* const* command, int timeout_ms) {
+  static const char* const standard[] = {"shardpass-pjrt", "serve", NULL};
+  size_t count = 0;
+  if (!command || !command[0]) command = standard;
+  while (command[count]) count++;
+  shardpass_client* client = (shardpass_client*)calloc(1, sizeof *client);
+  if (!client) return NULL;
+  pthread_mutex_init(&client->turn, NULL);
+  client->socket = -1;
+  client->timeout_ms = timeout_ms;
+  client->command = (char**)calloc(count + 1, sizeof(char*));
+  for (size_t i = 0; i < count; i++) {
+    if (!client->command || !(client->command[i] = strdup(command[i]))) {
+      shardpass_close(client);
+      return NULL;
+    }
+  }
+  return client;
+}
+
+void shardpass_close(shardpass_client* client) {
+  if (!client) return;
+  stop_child(client);
+  for (char** word = client->command; word && *word; word++) free(*word);
+  free(client->command);
+  free(client->identity);
+  pthread_mutex_destroy(&client->turn);
+  free(client);
+}
+
+const shardpass_result* shardpass_prepare(shardpass_client* client, shardpass_bytes program,
+                                          shardpass_bytes compile_options, const char* stablehlo_version) {
+  const char* version = stablehlo_version ? stablehlo_version : "";
+  const shardpass_bytes request[] = {{"prepare", 7}, program, compile_options, {version, strlen(version)}};
+  const size_t count = sizeof request / sizeof *request;
+  stored_result* stored = client ? (stored_result*)calloc(1, sizeof *stored) : NULL;
+  if (!stored) return &out_of_memory;
+  pthread_mutex_lock(&client->turn);
+  outcome state = ask(client, request, count, stored);
+  /* A request has no side effects, so a new child may repeat it. One that ends two children is an error. */
+  if (state == CHILD_DIED) state = ask(client, request, count, stored);
+  if (state != DONE) stored->result.error = strcpy(stored->failure, client->failure);
+  pthread_mutex_unlock(&client->turn);
+  return &stored->result;
+}
+
+void shardpass_result_free(const shardpass_result* result) {
+  if (!result || result == &out_of_memory) return;
+  stored_result* stored = (stored_result*)result;
+  clear_message(&stored->reply);
+  free(stored);
+}
+
+const char* shardpass_identity(shardpass_client* client) {
+  if (!client) return NULL;
+  pthread_mutex_lock(&client->turn);
+  if (!client->identity) ensure_child(client);
+  const char* identity = client->identity;
+  pthread_mutex_unlock(&client->turn);
+  return identity;
+}

@@ -1,0 +1,59 @@
+/* The shardpass step of PJRT_Client_Compile, for plugins in C or C++.
+ *
+ * Compile shardpass.c into the plugin (C99 or C++, POSIX, -pthread). The work is done by a child process, which is
+ * started on first use and again whenever it has died. `shardpass-pjrt include` prints this file's directory.
+ */
+#ifndef SHARDPASS_H
+#define SHARDPASS_H
+
+#include <stddef.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define SHARDPASS_PROTOCOL_VERSION 1
+
+typedef struct shardpass_client shardpass_client;
+
+typedef struct {
+  const char* data;
+  size_t size;
+} shardpass_bytes;
+
+/* Everything here lives until shardpass_result_free. */
+typedef struct {
+  const char* error;               /* NULL on success; otherwise the message, and the other fields are empty */
+  shardpass_bytes program;         /* what every device runs: a StableHLO portable artifact */
+  shardpass_bytes compile_options; /* the CompileOptionsProto that goes with it */
+  shardpass_bytes stub;            /* the "mlir" answer to PJRT_Executable_OptimizedProgram; empty for one device */
+  size_t num_parameters;
+  const shardpass_bytes* parameter_shardings; /* an OpSharding proto each; none for one device */
+  size_t num_outputs;
+  const shardpass_bytes* output_shardings;
+} shardpass_result;
+
+/* A client that runs `command`, a NULL-terminated argument list that is copied and looked up on PATH.
+ * NULL means {"shardpass-pjrt", "serve"}. The child is killed when starting it or one request takes longer than
+ * `timeout_ms`; 0 means no limit. Returns NULL when memory runs out. */
+shardpass_client* shardpass_open(const char* const* command, int timeout_ms);
+
+/* Ends the child and frees the client. No other call on it may be in progress. */
+void shardpass_close(shardpass_client* client);
+
+/* Partitions what PJRT_Client_Compile received. `stablehlo_version` is the newest that the back end reads, such as
+ * "1.13.3"; NULL keeps the program's own. Threads may share a client, and take turns. Never returns NULL. */
+const shardpass_result* shardpass_prepare(shardpass_client* client, shardpass_bytes program,
+                                          shardpass_bytes compile_options, const char* stablehlo_version);
+
+void shardpass_result_free(const shardpass_result* result);
+
+/* The child's release and options. Append it to PJRT_Client_PlatformVersion, which is part of the key of JAX's
+ * persistent cache. It lives as long as the client. NULL if the child cannot start: shardpass_prepare then says why. */
+const char* shardpass_identity(shardpass_client* client);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,168 @@
+"""The step in front of an existing plugin, with no C compiler."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from shardpass.errors import ShardpassError
+from shardpass.notation.wire import Message
+from shardpass.pjrt import abi, step
+from shardpass.pjrt.abi import Slot, Span
+from shardpass.pjrt.compile_options import CompileOptions
+from shardpass.pjrt.table import Error, Table
+
+_MLIR = b"mlir"
+_XLA_PROGRAM = b"hlo_with_config"
+# A serialised executable starts with this, then a message of the stub (1) and the back end's own bytes (2).
+_ENVELOPE = b"shardpass executable 1\n"
+
+
+def register(
+    name: str,
+    library_path: str | os.PathLike[str],
+    options: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None = None,
+    **partition_options: Any,
+) -> None:
+    """Register a PJRT plugin with JAX, with shardpass in front of its compiler. Call it before JAX first uses a device.
+
+    Args:
+      name: the name of the back end, as in `jax.devices(name)`. It is the default unless JAX_PLATFORMS says otherwise.
+      library_path: the plugin's shared library.
+      options: the options with which the plugin's client is created.
+      **partition_options: those of `shardpass.partition` that suit any program, such as `form`.
+    """
+    from shardpass import jax_compat
+
+    step.checked(partition_options)
+    if jax_compat.backends_started():
+        raise ShardpassError(
+            f"JAX has already chosen its back ends; register {name!r} before the first use of a device"
+        )
+    if jax_compat.has_backend(name):
+        raise ShardpassError(f"JAX already has a back end named {name!r}; choose another name")
+    table = Table(os.fspath(library_path))
+    _Interposer(table, partition_options)
+    jax_compat.register_plugin(name, table.capsule(), options)
+
+
+class _Interposer:
+    """The calls that differ from the plugin's.
+
+    The destroy calls stay native: the host makes them while it frees Python objects, perhaps with an exception in
+    flight, where no Python code may run. So a stub stays until the allocator gives its address to another executable.
+    """
+
+    def __init__(self, table: Table, options: dict[str, Any]) -> None:
+        self._table, self._options = table, options
+        self._awaiting: dict[int, bytes] = {}  # by loaded executable, until the host asks for its executable
+        self._stubs: dict[int, bytes] = {}  # by executable
+        self._versions: dict[bytes, bytes] = {}
+        self._libc = ctypes.CDLL(None)
+        self._libc.malloc.restype, self._libc.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
+
+        def compiling(slot: Slot, stubs: dict[int, bytes]) -> Callable[[abi.CompileArgs], Error]:
+            return lambda args: self._compile(slot, args, stubs)
+
+        def versioning(slot: Slot) -> Callable[[abi.PlatformVersionArgs], Error]:
+            return lambda args: self._platform_version(slot, args)
+
+        table.override(Slot.CLIENT_COMPILE, abi.ClientCompileArgs, compiling(Slot.CLIENT_COMPILE, self._awaiting))
+        table.override(Slot.COMPILE, abi.TopologyCompileArgs, compiling(Slot.COMPILE, self._stubs))
+        table.override(Slot.GET_EXECUTABLE, abi.GetExecutableArgs, self._get_executable)
+        table.override(Slot.OPTIMIZED_PROGRAM, abi.OptimizedProgramArgs, self._optimized_program)
+        table.override(Slot.SERIALIZE, abi.SerializeArgs, self._serialize)
+        table.override(Slot.DESERIALIZE_AND_LOAD, abi.DeserializeArgs, self._deserialize)
+        for slot in (Slot.CLIENT_PLATFORM_VERSION, Slot.TOPOLOGY_PLATFORM_VERSION):
+            table.override(slot, abi.PlatformVersionArgs, versioning(slot))
+        table.hide_extension(abi.SHARDINGS_EXTENSION)  # the back end sees no shardings, so it has none to report
+
+    def _compile(self, slot: Slot, args: abi.CompileArgs, stubs: dict[int, bytes]) -> Error:
+        given, options = abi.Program.from_address(args.program), args.options.read()
+        if (kind := given.format.read()) == _MLIR:
+            prepared = step.prepare(given.code.read(), options, **self._options)
+        elif CompileOptions.parse(options).num_partitions == 1:
+            prepared = step.Prepared(given.code.read(), options)
+        else:
+            raise ShardpassError(
+                f"only programs in the format 'mlir' can be partitioned, not {kind.decode('latin-1')!r}"
+            )
+        program = abi.Program(given.struct_size, given.extension_start, Span.of(prepared.program), given.format)
+        local = type(args).from_buffer(abi.copy_of(ctypes.addressof(args)))
+        local.program, local.options = ctypes.addressof(program), Span.of(prepared.compile_options)
+        if error := self._table.call(slot, local):
+            return error
+        args.executable = local.executable
+        stubs[args.executable] = prepared.stub
+        return None
+
+    def _get_executable(self, args: abi.GetExecutableArgs) -> Error:
+        if error := self._table.call(Slot.GET_EXECUTABLE, args):
+            return error
+        self._stubs[args.executable] = self._awaiting.pop(args.loaded, b"")
+        return None
+
+    def _optimized_program(self, args: abi.OptimizedProgramArgs) -> Error:
+        """The host asks for the size, with no buffer, and then for the bytes."""
+        stub, program = self._stubs.get(args.executable), abi.Program.from_address(args.program)
+        if stub and self._is_xla(args.executable):
+            stub = self._stubs[args.executable] = b""
+        if not stub:
+            return self._table.call(Slot.OPTIMIZED_PROGRAM, args)
+        if program.code.data:
+            if program.code.size < len(stub):
+                raise ShardpassError(f"the optimized program needs {len(stub)} bytes, not {program.code.size}")
+            ctypes.memmove(program.code.data, stub, len(stub))
+        program.code.size, program.format = len(stub), Span.of(_MLIR)
+        return None
+
+    def _is_xla(self, executable: int) -> bool:
+        """XLA's own answer keeps the shardings of the module, and has the compiled program besides."""
+        program = abi.Program(ctypes.sizeof(abi.Program))
+        args = abi.OptimizedProgramArgs(
+            ctypes.sizeof(abi.OptimizedProgramArgs), None, executable, ctypes.addressof(program)
+        )
+        error = self._table.call(Slot.OPTIMIZED_PROGRAM, args)
+        self._table.discard(error)
+        return not error and program.format.read() == _XLA_PROGRAM
+
+    def _serialize(self, args: abi.SerializeArgs) -> Error:
+        if error := self._table.call(Slot.SERIALIZE, args):
+            return error
+        data = _ENVELOPE + bytes(Message().add(1, self._stubs.get(args.executable, b"")).add(2, args.serialized.read()))
+        if args.deleter:
+            abi.Deleter(args.deleter)(args.backing)
+        args.backing, args.deleter = self._libc.malloc(len(data)), abi.address_of(self._libc.free)
+        if not args.backing:
+            raise MemoryError
+        args.serialized = Span(ctypes.memmove(args.backing, data, len(data)), len(data))
+        return None
+
+    def _deserialize(self, args: abi.DeserializeArgs) -> Error:
+        data = args.serialized.read()
+        if not data.startswith(_ENVELOPE):
+            raise ShardpassError("this executable was not compiled through shardpass")
+        envelope = Message.parse(data[len(_ENVELOPE) :])
+        memory = abi.copy_of(ctypes.addressof(args))
+        local = abi.DeserializeArgs.from_address(ctypes.addressof(memory))
+        local.serialized = Span.of(envelope.blob(2))
+        if args.struct_size >= ctypes.sizeof(abi.DeserializeArgs) and args.options.size:
+            given = CompileOptions.parse(args.options.read())
+            if given.num_partitions > 1:
+                options = given.for_form(step.checked(self._options).form)
+                local.options = Span.of(options)
+        if error := self._table.call(Slot.DESERIALIZE_AND_LOAD, local):
+            return error
+        args.loaded = local.loaded
+        self._awaiting[args.loaded] = envelope.blob(1)
+        return None
+
+    def _platform_version(self, slot: Slot, args: abi.PlatformVersionArgs) -> Error:
+        """JAX's persistent cache has this in its key."""
+        if error := self._table.call(slot, args):
+            return error
+        version = b"%s\n%s" % (args.version.read(), step.identity(self._options).encode())
+        args.version = Span.of(self._versions.setdefault(version, version))
+        return None

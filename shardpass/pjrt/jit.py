@@ -1,0 +1,40 @@
+"""`jax.jit` through shardpass, on the clients that JAX already has."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxlib.mlir import ir
+
+from shardpass.pjrt import step
+from shardpass.pjrt.compile_options import CompileOptions
+
+
+@contextmanager
+def partitioning(**options: Any) -> Iterator[None]:
+    """Within this block, and on this thread, shardpass partitions what JAX compiles for several devices.
+
+    JAX's caches keep these programs apart from those compiled outside the block or with other options.
+
+    Args:
+      **options: those of `shardpass.partition` that suit any program, except `form`.
+    """
+    from shardpass import jax_compat
+
+    if options.setdefault("form", "wrapped") != "wrapped":
+        raise TypeError("JAX's own clients take only the wrapped form")
+    with jax_compat.rewriting_programs(_Rewrite(step.identity(options), options)):
+        yield
+
+
+@dataclass(frozen=True, slots=True)
+class _Rewrite:
+    identity: str
+    options: dict[str, Any] = field(compare=False)
+
+    def __call__(self, module: ir.Module, compile_options: bytes) -> tuple[ir.Module, bytes]:
+        given = CompileOptions.parse(compile_options)
+        return step.partition_for(given, module, self.options).module, given.for_form("wrapped")

@@ -1,0 +1,176 @@
+"""From what `PJRT_Client_Compile` receives to what a back end without a partitioner needs."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from jaxlib.mlir import ir
+
+import shardpass
+from shardpass import compat, per_device
+from shardpass.errors import Remark, ShardpassError
+from shardpass.locations import position_of
+from shardpass.notation import hlo, proto
+from shardpass.options import Options
+from shardpass.pjrt.compile_options import CompileOptions
+
+# The rest of `partition`'s options describe one program, and the host's compile options stand in for them.
+_OPTIONS = (
+    "optimize",
+    "reassociate",
+    "memory_budget",
+    "combine_bytes",
+    "links",
+    "form",
+    "per_axis_collectives",
+    "partition_id",
+)
+_ARTIFACT = re.compile(rb"ML\xefR.StableHLO_v(\d{1,9}\.\d{1,9}\.\d{1,9})\0", re.DOTALL)
+_SHARDING_OPS = re.compile(rb"sdy[.\0]|Sharding[\0\"(]|SPMD(?:FullToShard|ShardToFull)Shape")
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Prepared:
+    """What the back end compiles, and what the plugin tells the host. For one device there is nothing to tell.
+
+    Attributes:
+      program: what every device runs, as a StableHLO portable artifact.
+      compile_options: the serialised CompileOptionsProto that goes with it.
+      stub: MLIR text that carries the shardings: the answer to `PJRT_Executable_OptimizedProgram`, in format "mlir".
+      parameter_shardings: a serialised OpSharding for each parameter.
+      output_shardings: likewise for each output.
+      remarks: one for each op that is computed replicated for want of a cheaper way.
+    """
+
+    program: bytes
+    compile_options: bytes
+    stub: bytes = b""
+    parameter_shardings: tuple[bytes, ...] = ()
+    output_shardings: tuple[bytes, ...] = ()
+    remarks: tuple[Remark, ...] = ()
+
+
+def prepare(
+    program: bytes, compile_options: bytes, *, stablehlo_version: str | None = None, **options: Any
+) -> Prepared:
+    """Partition a program as a PJRT host hands it over. Safe to call from several threads.
+
+    Args:
+      program: a portable artifact, MLIR bytecode or MLIR text.
+      compile_options: a serialised CompileOptionsProto.
+      stablehlo_version: the newest version that the back end reads; by default, that of `program`.
+      **options: those of `shardpass.partition` that suit any program, such as `form`.
+    """
+    form = checked(options).form
+    given = CompileOptions.parse(compile_options)
+    alone = given.num_partitions == 1
+    if alone and stablehlo_version is None and not _SHARDING_OPS.search(program):
+        return Prepared(program, compile_options)
+    version = _target_version(program, stablehlo_version)
+    result = partition_for(given, program, options)
+    if alone:
+        return Prepared(_serialize(result.module, version), compile_options)
+    stub = _stub(result)  # before serialising, which consumes the module
+    return Prepared(
+        _serialize(result.module, version),
+        given.for_form(form),
+        stub,
+        tuple(map(proto.encode, result.argument_shardings)),
+        tuple(map(proto.encode, result.result_shardings)),
+        result.remarks,
+    )
+
+
+def partition_for(given: CompileOptions, source: bytes | ir.Module, options: dict[str, Any]) -> shardpass.Partitioned:
+    """Partition as the host's options ask. Remarks are logged, as no caller of `jax.jit` could receive them."""
+    result = shardpass.partition(
+        source,
+        num_partitions=given.num_partitions,
+        open_arguments=given.open_arguments,
+        open_results=given.open_results,
+        **options,
+    )
+    for remark in result.remarks:
+        logging.getLogger("shardpass").info("%s", remark)
+    return result
+
+
+def checked(options: dict[str, Any]) -> Options:
+    for name in options:
+        if name not in _OPTIONS:
+            raise TypeError(f"unexpected keyword argument {name!r}; the options are {', '.join(_OPTIONS)}")
+    return Options(**options)
+
+
+def identity(options: dict[str, Any]) -> str:
+    """All that decides the output, apart from the input. Caches of compiled programs need it in their key."""
+    chosen, default = checked(options), Options()
+    changed = (
+        field.name
+        for field in dataclasses.fields(Options)
+        if getattr(chosen, field.name) != getattr(default, field.name)
+    )
+    return " ".join([f"shardpass {shardpass.__version__}", *(f"{name}={getattr(chosen, name)!r}" for name in changed)])
+
+
+def describe(failure: BaseException) -> str:
+    """The message for a host that cannot take a Python exception."""
+    if isinstance(failure, ShardpassError):
+        return f"shardpass: {failure}"
+    import traceback
+
+    return f"shardpass: internal error: {''.join(traceback.format_exception(failure))}"
+
+
+def _target_version(program: bytes, asked: str | None) -> str:
+    oldest, newest = compat.oldest_stablehlo_version(), compat.stablehlo_version()
+    if asked is None:
+        artifact = _ARTIFACT.match(program)
+        asked = artifact[1].decode() if artifact else newest
+    if not re.fullmatch(r"[0-9]{1,9}\.[0-9]{1,9}\.[0-9]{1,9}", asked) or _numbers(asked) < _numbers(oldest):
+        raise ShardpassError(f"a StableHLO version is three numbers, {oldest} or later, unlike {asked!r}")
+    return min(asked, newest, key=_numbers)
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(part) for part in version.split(".")]
+
+
+def _serialize(module: ir.Module, version: str) -> bytes:
+    faults: list[ShardpassError] = []
+
+    def record(diagnostic: ir.Diagnostic) -> bool:
+        message = f"the program cannot be written as StableHLO {version}: {diagnostic.message}"
+        faults.append(ShardpassError(message, position_of(diagnostic.location)))
+        return True
+
+    handler: Any = module.context.attach_diagnostic_handler(record)
+    try:
+        return compat.portable_artifact(module, version)
+    except ValueError as failure:
+        raise faults[0] if faults else ShardpassError(str(failure)) from None
+    finally:
+        handler.detach()
+
+
+def _stub(result: shardpass.Partitioned) -> bytes:
+    """A module with the signature and the shardings, and no op that a host might not know."""
+    signature = per_device.signature_of(per_device.entry_of(result.module))
+    inputs, outputs = (", ".join(map(str, types)) for types in (signature.inputs, signature.results))
+    arguments = ", ".join(f"%arg{index}: {kind}" for index, kind in enumerate(signature.inputs))
+    operands = ", ".join(f"%arg{index}" for index in range(len(signature.inputs)))
+    values = ", ".join(f"%{index}" for index in range(len(signature.results)))
+    parameters = ", ".join(f'"{hlo.format(sharding)}"' for sharding in result.argument_shardings)
+    shardings = result.result_shardings
+    output = hlo.format(shardings[0]) if len(shardings) == 1 else hlo.format_tuple(shardings)
+    call = f"{values} = stablehlo.custom_call @partitioned({operands}) : ({inputs}) -> ({outputs})"
+    body = f"{call}\n    return {values} : {outputs}" if values else "return"
+    return (
+        f"module attributes {{{per_device.PARTITIONS} = {result.num_partitions} : i32, "
+        f'{per_device.ARGUMENT_SHARDINGS} = [{parameters}], {per_device.RESULT_SHARDINGS} = "{output}"}} {{\n'
+        f"  func.func public @main({arguments}) -> ({outputs}) {{\n    {body}\n  }}\n}}\n"
+    ).encode()

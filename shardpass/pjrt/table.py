@@ -1,0 +1,143 @@
+"""A copy of a plugin's function table, in which Python functions can take the place of the plugin's."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import os
+from collections.abc import Callable
+from ctypes import c_void_p
+from typing import TypeVar
+
+from shardpass.errors import ShardpassError
+from shardpass.pjrt import abi
+from shardpass.pjrt.abi import Slot, Span
+from shardpass.pjrt.step import describe
+
+Args = TypeVar("Args", bound=abi.Struct)
+Error = int | None  # the address of a PJRT_Error
+
+_CAPSULE_NAME = b"pjrt_c_api"
+
+
+class Table:
+    """The host keeps pointers into this object, so it must never be freed."""
+
+    def __init__(self, library_path: str) -> None:
+        native = _load(library_path)
+        self._memory = abi.copy_of(native)
+        self._api = abi.Api.from_buffer(self._memory)
+        if self._api.major_version != 0:
+            raise ShardpassError(f"{library_path} has PJRT major version {self._api.major_version}; only 0 is known")
+        start = ctypes.sizeof(abi.Api)
+        self._slots = (c_void_p * ((len(self._memory) - start) // ctypes.sizeof(c_void_p))).from_buffer(
+            self._memory, start
+        )
+        self._native = list(self._slots)
+        self._kept: list[object] = []
+        self._errors = _Errors(self)
+        atexit.register(self._restore)
+
+    def capsule(self) -> object:
+        """The table as JAX takes it."""
+        create = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, ctypes.c_char_p, c_void_p)(
+            ("PyCapsule_New", ctypes.pythonapi)
+        )
+        return create(ctypes.addressof(self._memory), _CAPSULE_NAME, None)
+
+    def call(self, slot: Slot, args: abi.Struct) -> Error:
+        """The plugin's own function."""
+        error: Error = abi.Function(self._native[slot])(ctypes.addressof(args))
+        return error
+
+    def override(self, slot: Slot, kind: type[Args], function: Callable[[Args], Error]) -> None:
+        """Put `function` in `slot`, if the plugin fills it. What it raises becomes a PJRT error."""
+
+        def guarded(address: int) -> Error:
+            try:
+                return function(kind.from_address(address))
+            except BaseException as failure:  # ctypes would hand the host an undefined pointer
+                return self._errors.create(failure)
+
+        if slot < len(self._native) and self._native[slot]:
+            self._kept.append(callback := abi.Function(guarded))
+            self._slots[slot] = abi.address_of(callback)
+
+    def discard(self, error: Error) -> None:
+        if error:
+            self.call(Slot.ERROR_DESTROY, abi.ErrorArgs(ctypes.sizeof(abi.ErrorArgs), None, error))
+
+    def hide_extension(self, kind: int) -> None:
+        """Unlink an extension. The list is the plugin's, so the nodes before it are copied."""
+        before, address = [], self._api.extension_start
+        while address and (node := abi.Extension.from_address(address)).type != kind:
+            before.append(address)
+            address = node.next
+        if address:
+            address = node.next
+            for earlier in reversed(before):
+                self._kept.append(copy := abi.copy_of(earlier))
+                abi.Extension.from_buffer(copy).next = address
+                address = ctypes.addressof(copy)
+            self._api.extension_start = address
+
+    def _restore(self) -> None:
+        """The host may call on while the interpreter shuts down, and afterwards."""
+        self._slots[:] = self._native
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+
+class _Errors:
+    """PJRT errors of our own, which the plugin's functions must not be given."""
+
+    def __init__(self, table: Table) -> None:
+        self._live: dict[int, tuple[c_void_p, int, bytes]] = {}
+        self._functions = abi.ErrorFunctions(
+            ctypes.sizeof(abi.ErrorFunctions),
+            ctypes.sizeof(c_void_p),
+            destroy=abi.Deleter(self._live.pop),
+            message=abi.GetMessage(self._message),
+            get_code=abi.GetCode(lambda error: self._live[error][1]),
+            for_each_payload=abi.ForEachPayload(lambda *_: None),
+        )
+
+        def route(slot: Slot, kind: type[Args], answer: Callable[[Args], object]) -> None:
+            def function(args: Args) -> Error:
+                if args.error not in self._live:
+                    return table.call(slot, args)
+                answer(args)
+                return None
+
+            table.override(slot, kind, function)
+
+        route(Slot.ERROR_DESTROY, abi.ErrorArgs, lambda args: self._live.pop(args.error))
+        route(Slot.ERROR_MESSAGE, abi.ErrorMessageArgs, lambda args: setattr(args, "message", self._text(args.error)))
+        route(Slot.ERROR_GET_CODE, abi.ErrorCodeArgs, lambda args: setattr(args, "code", self._live[args.error][1]))
+        route(Slot.ERROR_FOR_EACH_PAYLOAD, abi.ErrorArgs, lambda args: None)
+
+    def create(self, failure: BaseException) -> int:
+        error = c_void_p(ctypes.addressof(self._functions))
+        code = abi.INVALID_ARGUMENT if isinstance(failure, ShardpassError) else abi.INTERNAL
+        self._live[ctypes.addressof(error)] = error, code, describe(failure).encode(errors="replace")
+        return ctypes.addressof(error)
+
+    def _text(self, error: int) -> Span:
+        return Span.of(self._live[error][2])
+
+    def _message(self, error: int, data: ctypes._Pointer[c_void_p], size: ctypes._Pointer[ctypes.c_size_t]) -> None:
+        text = self._text(error)
+        data[0], size[0] = text.data, text.size
+
+
+def _load(library_path: str) -> int:
+    try:
+        get_api = ctypes.CDLL(library_path, os.RTLD_LAZY).GetPjrtApi
+    except OSError as failure:
+        raise ShardpassError(f"cannot load the PJRT plugin: {failure}") from None
+    except AttributeError:
+        raise ShardpassError(f"{library_path} is not a PJRT plugin: it has no GetPjrtApi") from None
+    get_api.restype = c_void_p
+    address: int | None = get_api()
+    if not address:
+        raise ShardpassError(f"GetPjrtApi of {library_path} returned no table")
+    return address

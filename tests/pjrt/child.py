@@ -1,0 +1,232 @@
+"""Attaches shardpass to JAX in the way that the first argument names, and prints how each check went."""
+
+import json
+import os
+import re
+import signal
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import jax_programs
+import numpy as np
+import pytest
+from jax._src import xla_bridge
+from jax.experimental import io_callback
+from jax.experimental.compilation_cache import compilation_cache
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax_programs import PROGRAMS, X, check, on
+
+import shardpass.pjrt
+from shardpass.source import read
+
+DEVICES = {"cpu_device_count": 4}
+
+
+def register(library, **options):
+    shardpass.pjrt.register("test", library, DEVICES, **options)
+    jax.config.update("jax_platforms", "test")
+
+
+def few(*names):
+    return {name: PROGRAMS[name] for name in names}
+
+
+def xla_passes(directory):
+    """The partitioning passes that the back end runs on the sine."""
+    options = {"xla_dump_to": str(directory), "xla_dump_hlo_pass_re": "spmd-partitioning|sharding-propagation|shardy"}
+    jax.jit(jnp.sin, compiler_options=options)(jax.device_put(X, on("x", "y")))
+    names = " ".join(os.listdir(directory))
+    assert "before_optimizations" in names
+    return sorted(set(re.findall(r"\.after_(spmd-partitioning|sharding-propagation|shardy-xla)\.", names)))
+
+
+def handed_shards():
+    data = np.ones((512, 512), np.float32)
+    check(jax.jit(lambda x: 2 * jnp.sin(x))(jax.device_put(data, on("x", "y"))), 2 * np.sin(data), on("x", "y"))
+    text = str(read(Path(os.environ["FOREIGN_LOG"])))
+    assert re.search(r"stablehlo.sine %arg0 : tensor<256x256xf32>", text), text
+    assert not re.search(r"512x512|sdy\.|mhlo\.sharding", text), text
+
+
+def error_reaches_jax():
+    x = jax.device_put(X, on("x"))
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"INVALID_ARGUMENT: shardpass: .*child.py:\d+:\d+: error: "):
+        jax.jit(partitioned_by_callbacks)(x)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="no_such_target"):  # the back end's own
+        jax.jit(jax.ffi.ffi_call("no_such_target", jax.ShapeDtypeStruct((), np.float32)))(x).block_until_ready()
+    check(x + 1, X + 1, on("x"))
+
+
+@custom_partitioning
+def partitioned_by_callbacks(x):
+    return x * 3
+
+
+partitioned_by_callbacks.def_partition(
+    lambda mesh, arguments, result: (mesh, lambda x: x * 3, result.sharding, (arguments[0].sharding,)),
+    infer_sharding_from_operands=lambda mesh, arguments, result: arguments[0].sharding,
+    sharding_rule="i j -> i j",
+)
+
+
+def cache_hits(directory):
+    """How many of two compilations of one program, with nothing kept in memory, the persistent cache serves."""
+    hits = []
+    jax.monitoring.register_event_listener(lambda event, **_: hits.append(event.endswith("/cache_hits")))
+    compilation_cache.reset_cache()
+    jax.config.update("jax_compilation_cache_dir", str(directory))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    x = jax.device_put(X, on("x", "y"))
+    for _ in range(2):
+        jax.clear_caches()
+        check(jax.jit(lambda x: x.sum(axis=0))(x), X.sum(axis=0), on("y"))
+    return sum(hits)
+
+
+def plugin(library, scratch):
+    import sine
+    import train
+
+    register(library)
+
+    def compiled_text():
+        text = jax.jit(jnp.sum).lower(jax.device_put(X, on("x", "y"))).compile().as_text()
+        assert "all-reduce" in text and "f32[8,4]" in text
+
+    def too_late():
+        with pytest.raises(shardpass.ShardpassError, match="before the first use"):
+            shardpass.pjrt.register("late", library)
+
+    def generation():
+        import generate
+
+        for kind in ("llama", "gpt2"):
+            generate.main(["a b c", "--model", f"{scratch}/{kind}", "--tokens", "6"])
+
+    return {
+        **PROGRAMS,
+        "error_reaches_jax": error_reaches_jax,
+        "compiled_text": compiled_text,
+        "too_late": too_late,
+        "example_sine": sine.main,
+        "example_train": train.main,
+        "example_generate": generation,
+        "xla_passes": lambda: xla_passes(f"{scratch}/dump"),
+        "cache_hits": lambda: cache_hits(f"{scratch}/cache"),
+    }
+
+
+def bare(library, scratch):
+    """The control: the same back end without shardpass."""
+    xla_bridge.register_plugin("test", library_path=library, options=DEVICES)
+    jax.config.update("jax_platforms", "test")
+    return {"xla_passes": lambda: xla_passes(f"{scratch}/bare"), "cache_hits": lambda: cache_hits(f"{scratch}/cache")}
+
+
+def foreign(library, scratch):
+    """With mhlo.sharding annotations, on the releases of JAX that still emit them."""
+    jax.config.update("jax_use_shardy_partitioner", False)
+    register(library)
+    return {**PROGRAMS, "handed_shards": handed_shards, "cache_hits": lambda: cache_hits(f"{scratch}/cache")}
+
+
+def replica(library, scratch):
+    register(library, form="replica", per_axis_collectives=True, partition_id=False)
+    chosen = few("jit_with_out_shardings", "transposed_mesh", "subset_of_devices", "shard_map", "random_numbers")
+    return {**chosen, "cache_hits": lambda: cache_hits(f"{scratch}/cache")}
+
+
+def wrapped(library, scratch):
+    register(library, form="wrapped")
+    return few("jit_without_out_shardings", "uncommitted_inputs", "transposed_mesh", "shard_map")
+
+
+def c_plugin(library, scratch):
+    import c_plugin
+
+    c_plugin.register(c_plugin.build(Path(scratch)), library, devices=4)
+
+    def child_killed():
+        (server,) = (
+            int(pid) for file in Path("/proc/self/task").glob("*/children") for pid in file.read_text().split()
+        )
+        os.kill(server, signal.SIGKILL)
+        check(jnp.tan(jax.device_put(X, on("y"))), np.tan(X), on("y"))
+
+    def version():
+        assert jax.devices()[0].client.platform_version.endswith(f"shardpass {shardpass.__version__}")
+
+    chosen = few("eager_ops", "jit_without_out_shardings", "uncommitted_inputs", "donation", "eight_threads")
+    extra = {"handed_shards": handed_shards, "error_reaches_jax": error_reaches_jax, "version": version}
+    return {**chosen, **extra, "child_killed": child_killed}
+
+
+def context(scratch):
+    jax.config.update("jax_num_cpu_devices", 4)
+    jax_programs.around_thread = shardpass.pjrt.partitioning
+
+    def inside(function):
+        return shardpass.pjrt.partitioning()(function)
+
+    def caches_are_apart():
+        calls, original = [], shardpass.partition
+        function, x = jax.jit(jnp.exp), jax.device_put(X, on("x"))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(shardpass, "partition", lambda *args, **kwargs: calls.append(1) or original(*args, **kwargs))
+            function(x)
+            for optimize, total in ((1, 1), (1, 1), (0, 2)):
+                with shardpass.pjrt.partitioning(optimize=optimize):
+                    check(function(x), np.exp(X), on("x"))
+                assert len(calls) == total
+            jax.jit(jnp.expm1)(x)
+            assert len(calls) == 2
+
+    def effects_happen_once():
+        seen = []
+        jax.jit(lambda x: io_callback(seen.append, None, x * 2, ordered=True))(jax.device_put(X, on("x")))
+        jax.effects_barrier()
+        np.testing.assert_array_equal(seen, [X * 2])
+
+    def library_calls():
+        square = X.T @ X
+        check(jax.jit(jnp.linalg.cholesky)(jax.device_put(square, on("x", "y"))), np.linalg.cholesky(square))
+        check(jax.jit(partitioned_by_callbacks)(jax.device_put(X, on("x"))), X * 3, on("x"))
+
+    checks = {**PROGRAMS, "effects_happen_once": effects_happen_once, "library_calls": library_calls}
+    return {
+        **{name: inside(function) for name, function in checks.items()},
+        "caches_are_apart": caches_are_apart,
+        "cache_hits": lambda: [cache_hits(scratch), inside(cache_hits)(scratch)],
+    }
+
+
+def host(port, index):
+    """One of two processes, with two devices each."""
+    jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_cpu_collectives_implementation", "gloo")
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        address, 2, int(index), cluster_detection_method="deactivate", coordinator_bind_address=address
+    )
+
+    def across_hosts():
+        x, w = (
+            jax.make_array_from_callback(data.shape, on(*spec), data.__getitem__)
+            for data, spec in ((X, ("y", "x")), (jax_programs.W, ("x",)))
+        )
+        function = jax.jit(lambda x, w: (x @ w, jnp.roll(x, 1, axis=1)), out_shardings=(on("y"), on("x", "y")))
+        with shardpass.pjrt.partitioning():
+            assert not x.is_fully_addressable
+            product, rolled = function(x, w)
+        check(product, X @ jax_programs.W, on("y"))
+        check(rolled, np.roll(X, 1, axis=1), on("x", "y"))
+
+    calls, original = [], shardpass.partition
+    shardpass.partition = lambda *args, **kwargs: calls.append(1) or original(*args, **kwargs)
+    return {"across_hosts": across_hosts, "partitioned": lambda: len(calls)}
+
+
+if __name__ == "__main__":
+    print(json.dumps(jax_programs.run(globals()[sys.argv[1]](*sys.argv[2:]))))

@@ -1,0 +1,40 @@
+/* XLA's CPU plugin ($FOREIGN_INNER) passing for another back end: it reports no shardings, and it writes the last
+ * program that it was handed to $FOREIGN_LOG. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "pjrt_c_api.h"
+
+static const PJRT_Api* inner;
+
+static PJRT_Error* compile(PJRT_Client_Compile_Args* args) {
+  FILE* log = fopen(getenv("FOREIGN_LOG"), "wb");
+  fwrite(args->program->code, 1, args->program->code_size, log);
+  fclose(log);
+  return inner->PJRT_Client_Compile(args);
+}
+
+static PJRT_Error* optimized_program(PJRT_Executable_OptimizedProgram_Args* args) {
+  static const char empty[] = "module { func.func @main() { return } }";
+  args->program->format = "mlir";
+  args->program->format_size = strlen("mlir");
+  args->program->code_size = strlen(empty);
+  if (args->program->code) memcpy(args->program->code, empty, strlen(empty));
+  return NULL;
+}
+
+const PJRT_Api* GetPjrtApi(void) {
+  static PJRT_Api api;
+  static PJRT_Extension_Base shardings, first;
+  inner = ((const PJRT_Api* (*)(void))dlsym(dlopen(getenv("FOREIGN_INNER"), RTLD_NOW), "GetPjrtApi"))();
+  api = *inner;
+  api.PJRT_Client_Compile = compile;
+  api.PJRT_Executable_OptimizedProgram = optimized_program;
+  shardings = (PJRT_Extension_Base){sizeof shardings, (PJRT_Extension_Type)19, inner->extension_start};
+  first = (PJRT_Extension_Base){sizeof first, PJRT_Extension_Type_Example, &shardings};
+  api.extension_start = &first;
+  return &api;
+}

@@ -1,0 +1,82 @@
+"""The forms and the switches, by running them beside the unpartitioned program."""
+
+import numpy as np
+import pytest
+from jaxlib.mlir import ir
+
+import shardpass
+from shardpass.per_device import COLLECTIVES, find
+
+
+def sdy(mesh, argument, result, shape="8x12", body="stablehlo.reverse %a, dims = [0]"):
+    tensor = f"tensor<{shape}xf32>"
+    return f"""
+    sdy.mesh @m = <{mesh}>
+    func.func @main(%a: {tensor} {{sdy.sharding = #sdy.sharding<@m, {argument}>}})
+        -> ({tensor} {{sdy.sharding = #sdy.sharding<@m, {result}>}}) {{
+      %r = {body} : {tensor}
+      return %r : {tensor}
+    }}"""
+
+
+def hlo(count, argument, result):
+    return f"""
+    module attributes {{mhlo.num_partitions = {count} : i32}} {{
+      func.func @main(%a: tensor<6x12xf32> {{mhlo.sharding = "{argument}"}})
+          -> (tensor<6x12xf32> {{mhlo.sharding = "{result}"}}) {{
+        %r = stablehlo.negate %a : tensor<6x12xf32>
+        return %r : tensor<6x12xf32>
+      }}
+    }}"""
+
+
+SQUARE, OBLONG = '["x"=2, "y"=2]', '["x"=2, "y"=4]'
+# Each of these would be cheapest with a collective over both axes, or needs the device's id.
+ON_ONE_MESH = {
+    "gather": sdy(OBLONG, '[{"x", "y"}, {}]', "[{}, {}]"),
+    "slice": sdy(OBLONG, "[{}, {}]", '[{"y", "x"}, {}]'),
+    "exchange": sdy(OBLONG, '[{"x", "y"}, {}]', '[{}, {"x", "y"}]', "8x16", "stablehlo.negate %a"),
+    "sum": sdy(OBLONG, '[{}, {}], unreduced={"x", "y"}', "[{}, {}]", body="stablehlo.negate %a"),
+    "scatter": sdy(OBLONG, '[{}, {}], unreduced={"x", "y"}', '[{"x", "y"}, {}]', body="stablehlo.negate %a"),
+    "uneven": sdy(OBLONG, '[{"x", "y"}, {}]', '[{"x"}, {"y"}]', "11x7"),
+}
+PROGRAMS = {
+    **{name: ON_ONE_MESH[name] for name in ("slice", "uneven")},
+    "unreduced": sdy(SQUARE, '[{"x"}, {}], unreduced={"y"}', '[{}, {"x"}], unreduced={"y"}'),
+    "sub-axes": sdy(OBLONG, '[{"y":(1)2}, {"x"}]', '[{"x"}, {"y":(2)2}]'),
+    "permuted": sdy(f"{SQUARE}, device_ids=[2, 0, 3, 1]", '[{"x"}, {}]', '[{"y"}, {"x"}]'),
+    "two orders": hlo(4, "{devices=[2,2]0,1,3,2}", "{devices=[1,4]2,1,0,3}"),
+    "two grids": hlo(6, "{devices=[2,3]<=[6]}", "{devices=[3,1,2]<=[6] last_tile_dim_replicate}"),
+    "from one device": hlo(4, "{maximal device=2}", "{devices=[2,2]<=[4]}"),
+    "to one device": hlo(4, "{devices=[2,2]<=[4]}", "{maximal device=3}"),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize(
+    ("form", "partition_id"), [("replica", True), ("wrapped", True), ("partition", False), ("wrapped", False)]
+)
+def test_form(name, form, partition_id):
+    result = shardpass.partition(PROGRAMS[name], form=form, partition_id=partition_id)
+    assert str(result).count("sdy.manual_computation") == (form == "wrapped")
+    assert (partition_id and form != "replica") or "partition_id" not in str(result)
+    shardpass.verify(PROGRAMS[name], result)
+
+
+@pytest.mark.parametrize("name", ON_ONE_MESH)
+def test_one_collective_for_each_axis(name):
+    result = shardpass.partition(ON_ONE_MESH[name], per_axis_collectives=True, partition_id=False)
+    devices = np.arange(8).reshape(2, 4)
+    collectives = find(result.module.operation, COLLECTIVES)
+    assert collectives and "partition_id" not in str(result)
+    for op in collectives:
+        if "replica_groups" in op.attributes:
+            groups = np.asarray(ir.DenseElementsAttr(op.attributes["replica_groups"])).tolist()
+            assert groups in (devices.tolist(), devices.T.tolist()), op
+    shardpass.verify(ON_ONE_MESH[name], result)
+
+
+def test_a_printed_module_can_be_wrapped():
+    source = PROGRAMS["permuted"]
+    wrapped = shardpass.run_passes(str(shardpass.partition(source)), [shardpass.pipeline.create("to-wrapped-form")])
+    shardpass.verify(source, wrapped)

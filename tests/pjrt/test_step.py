@@ -1,0 +1,179 @@
+"""`prepare`, judged by jaxlib's own readers of what it writes."""
+
+import ctypes.util
+import gc
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from jaxlib import xla_client
+
+import shardpass.pjrt
+from shardpass import ShardpassError, compat
+from shardpass.pjrt import abi, prepare
+from shardpass.pjrt.table import Table
+from shardpass.source import read
+
+SINE = b"""
+module {
+  func.func public @main(%x: tensor<512x512xf32> {mhlo.sharding = "{devices=[2,2]<=[4]}", jax.buffer_donor = true},
+                         %y: tensor<512x512xf32>) -> (tensor<512x512xf32>, tensor<512x512xf32>) {
+    %0 = stablehlo.sine %x : tensor<512x512xf32>
+    %1 = stablehlo.add %0, %y : tensor<512x512xf32>
+    return %0, %1 : tensor<512x512xf32>, tensor<512x512xf32>
+  }
+}
+"""
+TILED, REPLICATED = "{devices=[2,2]<=[4]}", "{replicated}"
+
+
+def options_for(count, *, devices=None, arguments=(True,), results=(True,)):
+    options = xla_client.CompileOptions()
+    options.num_replicas, options.num_partitions, options.profile_version = 1, count, 42
+    options.device_assignment = xla_client.DeviceAssignment.create(np.array([devices or range(count)]))
+    build = options.executable_build_options
+    build.use_spmd_partitioning = build.use_shardy_partitioner = True
+    build.allow_spmd_sharding_propagation_to_parameters = list(arguments)
+    build.allow_spmd_sharding_propagation_to_output = list(results)
+    build.debug_options.xla_disable_hlo_passes = "rematerialization"
+    return options.SerializeAsString()
+
+
+def spelled(protos):
+    shardings = [xla_client.OpSharding() for _ in protos]
+    for sharding, data in zip(shardings, protos):
+        sharding.ParseFromString(data)
+    return [str(xla_client.HloSharding.from_proto(sharding)) for sharding in shardings]
+
+
+def artifact(text, version):
+    return compat.portable_artifact(read(text), version)
+
+
+def test_the_back_end_gets_shards_and_the_host_gets_shardings():
+    done = prepare(SINE, options_for(4))
+    text = str(read(done.program))
+    assert "%arg0: tensor<256x256xf32> {jax.buffer_donor = true}" in text
+    assert spelled(done.parameter_shardings) == spelled(done.output_shardings) == [TILED, TILED]
+    stub = read(done.stub).operation.attributes
+    assert stub["mhlo.spmd_output_sharding"].value == f"{{{TILED}, {TILED}}}"
+    assert [entry.value for entry in stub["mhlo.spmd_parameters_shardings"]] == [TILED, TILED]
+
+
+@pytest.mark.parametrize(
+    ("flags", "parameters", "outputs"),
+    [
+        ({"arguments": [False, False], "results": [True, False]}, [TILED, REPLICATED], [TILED, REPLICATED]),
+        ({"arguments": [], "results": []}, [TILED, REPLICATED], [REPLICATED, REPLICATED]),
+        ({"arguments": [False, True], "results": [False, True]}, [TILED, TILED], [REPLICATED, TILED]),
+    ],
+)
+def test_propagation_flags(flags, parameters, outputs):
+    done = prepare(SINE, options_for(4, **flags))
+    assert (spelled(done.parameter_shardings), spelled(done.output_shardings)) == (parameters, outputs)
+
+
+@pytest.mark.parametrize(
+    ("form", "devices", "spmd", "shardy", "disabled"),
+    [
+        ("partition", [[7, 5, 3, 1]], True, False, ",sharding-propagation,spmd-partitioning"),
+        ("replica", [[7], [5], [3], [1]], False, False, ""),
+        ("wrapped", [[7, 5, 3, 1]], True, True, ""),
+    ],
+)
+def test_options(form, devices, spmd, shardy, disabled):
+    done = prepare(SINE, options_for(4, devices=[7, 5, 3, 1]), form=form)
+    options = xla_client.CompileOptions.ParseFromString(done.compile_options)
+    build = options.executable_build_options
+    assert (options.num_replicas, options.num_partitions, options.profile_version) == (*np.shape(devices), 42)
+    assert options.device_assignment.serialize() == xla_client.DeviceAssignment.create(np.array(devices)).serialize()
+    assert (build.use_spmd_partitioning, build.use_shardy_partitioner) == (spmd, shardy)
+    assert build.debug_options.xla_disable_hlo_passes == "rematerialization" + disabled
+
+
+@pytest.mark.parametrize(
+    ("asked", "written"), [(None, "1.9.0"), ("1.0.0", "1.0.0"), ("99.0.0", compat.stablehlo_version())]
+)
+def test_stablehlo_version(asked, written):
+    done = prepare(artifact(SINE, "1.9.0"), options_for(4), stablehlo_version=asked)
+    assert f"StableHLO_v{written}\0".encode() in done.program[:40]
+
+
+def test_one_device_passes_through():
+    program = artifact(SINE.replace(TILED.encode(), REPLICATED.encode()), "1.9.0")
+    assert prepare(program, options_for(1)) == shardpass.pjrt.Prepared(program, options_for(1))
+
+
+def test_one_device_loses_ops_that_the_back_end_may_not_read():
+    program = b"""
+    sdy.mesh @mesh = <["x"=1]>
+    func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
+      %0 = sdy.sharding_constraint %x <@mesh, [{"x"}]> : tensor<4xf32>
+      return %0 : tensor<4xf32>
+    }"""
+    done = prepare(program, options_for(1))
+    assert "sdy." not in str(read(done.program))
+    assert (done.compile_options, done.stub) == (options_for(1), b"")
+
+
+@pytest.mark.parametrize(
+    ("program", "options", "keywords", "message"),
+    [
+        (SINE, b"\xff", {}, "not a CompileOptionsProto"),
+        (SINE, options_for(4, devices=[0, 1]), {}, "ask for 4 partitions, but assign devices to 2"),
+        (SINE, options_for(8), {}, "4 devices"),
+        (SINE, b"\x0a\x00" + options_for(4), {}, "layouts for global shapes"),
+        (b"ML\xefR\x0d", options_for(4), {}, "damaged or cut short"),
+        (SINE, options_for(4), {"stablehlo_version": "new"}, "three numbers"),
+        (SINE.replace(b"f32", b"f8E3M4"), options_for(4), {"stablehlo_version": "1.0.0"}, "written as StableHLO 1.0.0"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input(program, options, keywords, message):
+    with pytest.raises(ShardpassError, match=message):
+        prepare(program, options, **keywords)
+
+
+def test_an_option_for_one_program_is_refused():
+    with pytest.raises(TypeError, match="'mesh'"):
+        prepare(SINE, options_for(4), mesh={"x": 4})
+
+
+def test_nothing_is_kept_from_one_program_to_the_next():
+    def blocks_after(sizes):
+        for size in sizes:
+            prepare(SINE.replace(b"512", b"%d" % (2 * size)), options)
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    options = options_for(4)
+    before = blocks_after(range(1, 51))
+    assert blocks_after(range(51, 201)) - before < 150  # less than one object a program
+
+
+@pytest.mark.parametrize(
+    ("library", "message"), [("./missing.so", "cannot load"), (ctypes.util.find_library("m"), "has no GetPjrtApi")]
+)
+def test_a_library_that_is_no_plugin(library, message):
+    with pytest.raises(ShardpassError, match=message):
+        Table(library)
+
+
+def test_an_extension_is_hidden_in_the_copy_alone(foreign_backend, cpu_plugin, monkeypatch):
+    def extensions(table):
+        kinds, address = [], abi.Api.from_buffer(table._memory).extension_start
+        while address:
+            kinds.append(abi.Extension.from_address(address).type)
+            address = abi.Extension.from_address(address).next
+        return kinds
+
+    monkeypatch.setenv("FOREIGN_INNER", str(cpu_plugin))
+    plain, hiding = Table(str(foreign_backend)), Table(str(foreign_backend))
+    hiding.hide_extension(abi.SHARDINGS_EXTENSION)
+    first, hidden, *rest = extensions(plain)
+    assert (hidden, extensions(hiding)) == (abi.SHARDINGS_EXTENSION, [first, *rest])
+
+
+def test_importing_does_not_import_jax():
+    subprocess.run([sys.executable, "-c", "import sys, shardpass.pjrt; assert 'jax' not in sys.modules"], check=True)
