@@ -11,8 +11,9 @@ from collections.abc import Sequence
 import shardpass
 from shardpass import toolkit
 from shardpass.errors import ShardpassError
+from shardpass.notation import sdy
 from shardpass.notation.scanner import excerpt
-from shardpass.toolkit.meshes import describe
+from shardpass.toolkit.reading import Reading, read
 
 _EXAMPLES = """examples:
   shardpass-sharding convert '(0, None)' --mesh 2x4
@@ -100,8 +101,10 @@ def _convert(flags: argparse.Namespace, mesh: toolkit.Mesh | None) -> str:
     heading = ""
     if flags.to in ("spec", "placements") and mesh is None:
         # These name axes, so the mesh that the sharding implies is part of the answer.
-        mesh = toolkit.convert(source, "sharding", rank=flags.rank, lossy=flags.lossy).mesh
-        heading = f"mesh {describe(mesh)}\n" if mesh.axes else ""
+        reading = read(source, rank=flags.rank)
+        if isinstance(reading, Reading) and reading.sharding.mesh.axes and "mesh" not in reading.lacks:
+            mesh = reading.sharding.mesh
+            heading = f"{sdy.format_mesh(mesh)}\n"
     result = toolkit.convert(source, flags.to, mesh=mesh, rank=flags.rank, lossy=flags.lossy)
     return heading + (f"proto:{result.hex()}" if isinstance(result, bytes) else str(result))
 

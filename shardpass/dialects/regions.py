@@ -27,6 +27,11 @@ class Region:
     body: list[ir.Operation] = field(default_factory=list)
     exits: list[ir.Operation] = field(default_factory=list)
 
+    @property
+    def last(self) -> ir.Operation:
+        first, *second = self.body[-1:] + self.exits[-1:]
+        return second[0] if second and first.is_before_in_block(second[0]) else first
+
 
 def find(block: ir.Block) -> list[Region]:
     """The outermost regions of `block`."""
@@ -108,6 +113,10 @@ def fill(region: Region, op: ir.Operation, body: ir.Block) -> None:
 
 def _move_users_after(op: ir.Operation) -> None:
     """The region's ops may have been spread out, with users of its first results between them."""
+    if not any(
+        user.block != op.block or user.is_before_in_block(op) for each in op.results for user in editing.users(each)
+    ):
+        return
     late, last = {op: None}, op
     for other in editing.ops_of(op.block):
         if other == op:

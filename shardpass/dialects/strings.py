@@ -10,6 +10,7 @@ from jaxlib.mlir import ir
 from shardpass.dialects import editing
 from shardpass.dialects.editing import Attributes, Value
 from shardpass.errors import ShardpassError
+from shardpass.limits import check_nesting
 from shardpass.notation import sdy
 from shardpass.notation.scanner import excerpt
 from shardpass.sharding import Sharding
@@ -122,6 +123,7 @@ class _Decoder:
             self._decode_marker(op, target, strings)
             return
         if rule := strings.get("sharding_rule") or strings.get("custom_sharding_rule"):
+            check_nesting(rule.encode())
             op.attributes["sdy.sharding_rule"] = ir.Attribute.parse(rule)
         if "sharding" in strings:
             editing.pop(op, "mhlo.sharding")

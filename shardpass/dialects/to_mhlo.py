@@ -144,7 +144,9 @@ class _Converter:
                 if len(op.operands) != 1 or len(op.results) != 1:
                     raise ShardpassError(f"{name} has no counterpart among XLA's annotations")
                 keys = [key for key in ("sharding", "out_sharding", "sdy.sharding") if key in op.attributes]
-                (value,) = self._constrained([op.operands[0]], op.attributes[keys[0]] if keys else None, scope)
+                value = op.operands[0]
+                for sharding in self._shardings(op.attributes[keys[0]] if keys else None):
+                    value = self._mark("Sharding", value, _summed(sharding), scope)
                 binds_operand = name == "sdy.sharding_constraint" and not editing.users(op.result)
                 editing.replace(op, [value])
                 if binds_operand and (source := editing.producer(value)) is not None:
@@ -158,7 +160,7 @@ class _Converter:
                 _drop_bookkeeping(op)
 
     def _annotate(self, op: ir.Operation, attribute: ir.Attribute | None, scope: Scope) -> None:
-        shardings = self._shardings(attribute)
+        shardings = [_summed(sharding) for sharding in self._shardings(attribute)]
         if not all(map(_is_unknown, shardings)):
             texts = ["{unknown}" if _is_unknown(each) else self.format(each, scope) for each in shardings]
             is_tuple = len(texts) > 1 or any(isinstance(result.type, ir.TupleType) for result in op.results)
@@ -227,6 +229,11 @@ def _drop_bookkeeping(op: ir.Operation) -> None:
 
 def _is_unknown(sharding: Sharding) -> bool:
     return bool(sharding.dims) and not sharding.unreduced and all(dim.open and not dim.axes for dim in sharding.dims)
+
+
+def _summed(sharding: Sharding) -> Sharding:
+    """Inside a program a pending sum only says when to add, and XLA's GSPMD miscomputes a value marked so."""
+    return replace(sharding, unreduced=())
 
 
 def _moved(sharding: Sharding, mesh: Mesh) -> Sharding:

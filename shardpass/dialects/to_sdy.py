@@ -147,7 +147,7 @@ class _Converter:
     def _build_regions(self, block: ir.Block) -> None:
         found = regions.find(block)
         for region in found:
-            with editing.at(region.exits[-1] if region.exits else region.body[-1]):
+            with editing.at(region.last):
                 self._build_region(region)
         # What the regions borrowed is now unused, unless global code shares it.
         borrowed = {op for region in found for op in (*region.entries, *region.copied)}
@@ -207,14 +207,11 @@ class _Converter:
         pairs += [(leave.result.type, leave.operands[0].type) for leave in region.exits]
         for (whole, local), sharding in zip(pairs, placed):
             _check_local_type(whole, local, sharding, axes)
-        members = {*region.body, *region.exits}
-        last = next(op for op in reversed(editing.ops_of(next(iter(members)).block)) if op in members)
-        with ir.InsertionPoint(last):
-            op, body = self.writer.manual_computation(
-                [(value, sharding, local) for (value, _), sharding, (_, local) in zip(inputs, placed, pairs)],
-                [(leave.result.type, sharding) for leave, sharding in zip(region.exits, placed[len(inputs) :])],
-                [ref.name for ref in axes],
-            )
+        op, body = self.writer.manual_computation(
+            [(value, sharding, local) for (value, _), sharding, (_, local) in zip(inputs, placed, pairs)],
+            [(leave.result.type, sharding) for leave, sharding in zip(region.exits, placed[len(inputs) :])],
+            [ref.name for ref in axes],
+        )
         regions.fill(region, op, body)
 
     # Everything else

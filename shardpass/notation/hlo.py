@@ -15,7 +15,7 @@ from shardpass.notation.scanner import Scanner, format_axes, quoting
 from shardpass.notation.tiling import TAILS, Tail, Tiling
 from shardpass.sharding import AxisRef, DimSharding, Mesh, Sharding
 
-__all__ = ["HloLeaf", "format", "format_named", "format_tuple", "parse"]
+__all__ = ["HloLeaf", "format", "format_named", "format_tuple", "parse", "quote"]
 
 # A serialised OpSharding is empty or has a control character among its first bytes: a tag, a length or an enum.
 _SERIALISED = re.compile(rb"\Z|(?!\s*\{).{0,15}[\x00-\x08\x0e-\x1f]", re.DOTALL)
@@ -74,12 +74,12 @@ def format_named(sharding: Sharding) -> str:
     mesh = sharding.mesh
     if mesh.sole_device is not None:
         return f"{{maximal_mesh[device_id={mesh.sole_device}]}}"
-    parts = [f"mesh[{','.join(f'{_quote(name)}={size}' for name, size in mesh.axes)}]"]
+    parts = [f"mesh[{','.join(f'{quote(name)}={size}' for name, size in mesh.axes)}]"]
     if mesh.device_ids:
         parts.append(f"device_ids=({_commas(mesh.device_ids)})")
-    parts.append(f"[{', '.join(format_axes(dim.axes, mesh, _quote, open=dim.open) for dim in sharding.dims)}]")
+    parts.append(f"[{', '.join(format_axes(dim.axes, mesh, quote, open=dim.open) for dim in sharding.dims)}]")
     sets = {"replicated": sharding.replicated, "unreduced": sharding.unreduced, "manual": sharding.manual}
-    parts += [f"{key}={format_axes(mesh.in_order(refs), mesh, _quote)}" for key, refs in sets.items() if refs]
+    parts += [f"{key}={format_axes(mesh.in_order(refs), mesh, quote)}" for key, refs in sets.items() if refs]
     return f"{{{', '.join(parts)}}}"
 
 
@@ -92,7 +92,8 @@ def _format_iota(iota: Iota) -> str:
     return f"[{_commas(shape)}]" + (f"T({_commas(permutation)})" if len(shape) > 1 else "")
 
 
-def _quote(name: str) -> str:
+def quote(name: str) -> str:
+    """A string literal that XLA and Python read alike."""
     return "'" + re.sub(r"['\\\x00-\x1f\x7f]", lambda found: f"\\{ord(found[0]):03o}", name) + "'"
 
 

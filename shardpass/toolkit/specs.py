@@ -9,6 +9,7 @@ from types import EllipsisType
 from typing import Any
 
 from shardpass.errors import ShardpassError
+from shardpass.notation import hlo
 from shardpass.notation.scanner import Scanner, excerpt, quoting
 from shardpass.sharding import AxisRef, DimSharding, Mesh, Sharding
 from shardpass.toolkit.meshes import describe, integer, make_mesh
@@ -56,10 +57,15 @@ class Spec:
         )
 
     def __str__(self) -> str:
-        parts = ["P.UNCONSTRAINED" if entry is ... else repr(entry) for entry in self.plain()]
+        def written(entry: Any) -> str:
+            if isinstance(entry, tuple):
+                return f"({', '.join(map(written, entry))})"
+            return "P.UNCONSTRAINED" if entry is ... else hlo.quote(entry) if isinstance(entry, str) else str(entry)
+
+        parts = list(map(written, self.plain()))
         for key, axes in (("unreduced", self.unreduced), ("reduced", self.reduced)):
             if axes:
-                parts.append(f"{key}={{{', '.join(map(repr, axes))}}}")
+                parts.append(f"{key}={{{', '.join(map(written, axes))}}}")
         return f"P({', '.join(parts)})"
 
     def sharding(self, mesh: Mesh, rank: int | None = None) -> Sharding:
