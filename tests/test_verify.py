@@ -85,6 +85,16 @@ def test_wrong_groups_and_combiners_are_caught():
             verify(total(12), local_total(**fault))
 
 
+@pytest.mark.parametrize("size", [4, 400])
+def test_an_initial_value_counts_once(size):
+    whole = total(size).replace("dense<0.0>", "dense<5.0>")
+    neutral = local_total().replace("3xf32", f"{size // 4}xf32")
+    added = "%five = stablehlo.constant dense<5.0> : tensor<f32>\n%t = stablehlo.add %r, %five : tensor<f32>\nreturn %t"
+    verify(whole, neutral.replace("return %r", added))
+    with pytest.raises(VerificationError):
+        verify(whole, neutral.replace("dense<0.0>", "dense<5.0>"))
+
+
 def test_the_error_names_the_place_the_device_and_the_element():
     whole, swapped = identity("tensor<8xf32>", "tensor<2xf32>", SPLIT, "{devices=[4]0,1,3,2}")
     with pytest.raises(VerificationError) as caught:

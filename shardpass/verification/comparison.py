@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from shardpass.verification.placement import Placement
-from shardpass.verification.samples import Array, is_inexact, widen
+from shardpass.verification.samples import Array, finfo, is_inexact, widen
 
 _MOST_EXCUSED = 0.05
 """A result that rounding alone moves by more than this share of its size says nothing about the partitioner."""
@@ -27,7 +26,7 @@ class Expectation:
         """Allows for sums in another order, whose error is relative to the largest element and not to each."""
         if not is_inexact(value.dtype):
             return Expectation(value, 0.0)
-        epsilon = max(epsilon, float(ml_dtypes.finfo(value.dtype).eps) / 2)
+        epsilon = max(epsilon, float(finfo(value.dtype).eps) / 2)
         return Expectation(value, _size(value) * epsilon * (256 if epsilon < 1e-5 else 8 if epsilon < 1e-2 else 2))
 
     def loosened(self, nudged: Sequence[Array]) -> Expectation:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -14,12 +16,16 @@ from shardpass.errors import Position, ShardpassError
 from shardpass.locations import position_of
 from shardpass.verification.samples import DType
 
+Value: TypeAlias = "ir.Value[Any]"
+
 _MANUAL = {"sdy.manual_computation", "@SPMDFullToShardShape", "@SPMDShardToFullShape", "@xla.sdy.LocalToGlobalShape"}
 _DECLARATIONS = {"sdy.mesh", "sdy.sharding_group", "@xla.sdy.ShardingGroup"}
 _SHARDING_CALLS = {"@Sharding", "@ShardBarrierFrom", "@ShardBarrierTo"}
 _MEMORY_CALLS = {"@MoveToHost", "@MoveToDevice", "@LayoutConstraint", "@annotate_device_placement"}
 _INDEXING = {f"stablehlo.{name}" for name in ("gather", "scatter", "dynamic_slice", "dynamic_update_slice")}
 _NEEDS_HOST = {f"stablehlo.{name}" for name in ("infeed", "outfeed", "send", "recv")}
+_NEUTRAL = {"add": 0, "xor": 0, "multiply": 1} | dict.fromkeys(("maximum", "minimum", "and", "or"))
+"""None where a value may be used twice without harm."""
 _PORT_ANNOTATIONS = ("sdy.sharding", "mhlo.sharding", "mhlo.frontend_attributes")
 
 
@@ -64,7 +70,8 @@ def _dtype(element: ir.Type) -> DType:
             else "bfloat16"
         )  # fmt: skip
         if scalar := getattr(np, spelled, None) or getattr(ml_dtypes, spelled, None):
-            return np.dtype(scalar)
+            dtype: DType = np.dtype(scalar)
+            return dtype
     raise ShardpassError(f"XLA's CPU back end takes no arguments or results of type {name}")
 
 
@@ -119,14 +126,12 @@ class Subject:
     def has_manual_code(self) -> bool:
         return not _MANUAL.isdisjoint(self.kinds)
 
-    def meshes(self) -> dict[str, str]:
-        return {self._name(op): str(op.attributes["mesh"]) for kind, op in self._ops if kind == "sdy.mesh"}
-
-    def port_attributes(self, key: str, number: int) -> dict[str, ir.Attribute]:
+    def _port_attributes(self, key: str, number: int) -> dict[str, ir.Attribute]:
         """What "arg_attrs" or "res_attrs" has for one argument or result."""
         if key not in self.entry.attributes:
             return {}
-        return {each.name: each.attr for each in ir.DictAttr(ir.ArrayAttr(self.entry.attributes[key])[number])}
+        stated = ir.DictAttr(ir.ArrayAttr(self.entry.attributes[key])[number])
+        return {stated[i].name: stated[i].attr for i in range(len(stated))}
 
     def result_position(self, number: int) -> Position | None:
         """Where the result is computed, or else returned."""
@@ -171,10 +176,11 @@ class Subject:
     def finish(self) -> ir.Module:
         """The module with a @main that takes and returns only tensors, none of them donated, all in one memory."""
         _drop(self.module.operation, "mhlo.spmd_", "mhlo.input_output_alias")
-        if not _MEMORY_CALLS.isdisjoint(self.kinds):
-            for op in operations(self.module.operation):
-                if _kind(op) in _MEMORY_CALLS:
-                    _replace(op, *op.operands)
+        for op in operations(self.module.operation):
+            if op.name == "stablehlo.reduce":
+                _count_initial_value_once(op)
+            elif _kind(op) in _MEMORY_CALLS:
+                _replace(op, *op.operands)
         annotations = {
             "arg_attrs": self._annotations("arg_attrs", self.arguments, self._inputs),
             "res_attrs": self._annotations("res_attrs", self.results, self._outputs),
@@ -188,7 +194,7 @@ class Subject:
 
     def _annotations(self, key: str, ports: Sequence[Port], types: Sequence[ir.Type]) -> ir.Attribute:
         def kept(port: Port) -> ir.Attribute:
-            stated = self.port_attributes(key, port.number) if isinstance(types[port.number], ir.ShapedType) else {}
+            stated = self._port_attributes(key, port.number) if isinstance(types[port.number], ir.ShapedType) else {}
             return ir.DictAttr.get({name: stated[name] for name in _PORT_ANNOTATIONS if name in stated})
 
         return ir.ArrayAttr.get([kept(port) for port in ports if port.dtype is not None])
@@ -203,13 +209,14 @@ class Subject:
         main = ir.Operation.create("func.func", regions=1, ip=ir.InsertionPoint(self.module.body))
         block = main.regions[0].blocks.append()
 
-        def build(type_: ir.Type) -> ir.Value:
+        def build(type_: ir.Type) -> Value:
             if isinstance(type_, ir.ShapedType):
-                return block.add_argument(type_, ir.Location.unknown())
+                argument: Value = block.add_argument(type_, ir.Location.unknown())
+                return argument
             members = _members(type_)
             return _create("after_all" if members is None else "tuple", [build(m) for m in members or ()], type_)
 
-        def tensors(value: ir.Value) -> Iterator[ir.Value]:
+        def tensors(value: Value) -> Iterator[Value]:
             if isinstance(value.type, ir.ShapedType):
                 yield value
             for i, member in enumerate(_members(value.type) or ()):
@@ -229,11 +236,43 @@ class Subject:
         return main.operation
 
 
+def _count_initial_value_once(op: ir.Operation) -> None:
+    """XLA takes the initial value to be neutral, and uses it any number of times. So combine it after the reduction."""
+    *body, _ = op.regions[0].blocks[0].operations
+    combiner = body[0].operation.name.removeprefix("stablehlo.") if len(body) == 1 else ""
+    if len(op.results) > 1 or combiner not in _NEUTRAL:
+        return
+    (operand, start), result, neutral = op.operands, op.results[0], _NEUTRAL[combiner]
+    before, after = ir.ShapedType(operand.type), ir.ShapedType(result.type)
+    if before.element_type != after.element_type or not after.has_static_shape:
+        return
+    if neutral is None:
+        if math.prod(before.shape) != math.prod(after.shape):
+            return
+    elif re.match(rf"dense<{neutral}(\.0+e\+00)?>", _constant_text(start)):
+        return
+    else:
+        number = ir.Attribute.parse(f"dense<{neutral}> : tensor<i8>")
+        narrow = _create("constant", [], ir.Type.parse("tensor<i8>"), op, value=number)
+        op.operands[1] = _create("convert", [narrow], start.type, op)
+    spread = _create("broadcast_in_dim", [start], after, op, broadcast_dimensions=ir.Attribute.parse("array<i64>"))
+    reduced = op.clone(ip=ir.InsertionPoint(op)).results[0]
+    _replace(op, _create(combiner, [spread, reduced], after, op))
+
+
+def _constant_text(value: Value) -> str:
+    maker = value.owner
+    if isinstance(maker, ir.Block) or maker.operation.name != "stablehlo.constant":
+        return ""
+    return str(maker.attributes["value"])
+
+
 def _create(
-    name: str, operands: list[ir.Value], type_: ir.Type, before: ir.Operation | None = None, **attributes: ir.Attribute
-) -> ir.Value:
+    name: str, operands: list[Value], type_: ir.Type, before: ir.Operation | None = None, **attributes: ir.Attribute
+) -> Value:
     point = ir.InsertionPoint(before) if before is not None else None
-    return ir.Operation.create(f"stablehlo.{name}", [type_], operands, attributes, ip=point).results[0]
+    result: Value = ir.Operation.create(f"stablehlo.{name}", [type_], operands, attributes, ip=point).results[0]
+    return result
 
 
 def _attribute(op: ir.Operation, name: str) -> ir.Attribute | None:
@@ -247,7 +286,7 @@ def _drop(op: ir.Operation, *prefixes: str) -> None:
             del attributes[name]
 
 
-def _replace(op: ir.Operation, *values: ir.Value) -> None:
+def _replace(op: ir.Operation, *values: Value) -> None:
     for result, value in zip(op.results, values):
         result.replace_all_uses_with(value)
     op.erase()

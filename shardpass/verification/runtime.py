@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 from jaxlib.mlir import ir
 
 from shardpass.errors import ShardpassError
-from shardpass.notation import hlo, sdy
-from shardpass.sharding import Sharding
+from shardpass.notation import hlo
 from shardpass.verification.cpu import Executable, load_lapack
 from shardpass.verification.modules import Port, Subject
 from shardpass.verification.placement import Placement
@@ -36,6 +36,9 @@ class Runnable:
                 for i, placement in enumerate(self.arguments)
             ]
         )
+        for i, (placement, buffers) in enumerate(zip(self.results, outputs)):
+            if buffers[0].shape != placement.local_shape:
+                raise ShardpassError(f"XLA returns result {i} in shards that do not fit the sharding that it reports")
         step = self.partitions
         return [[buffers[i * step : (i + 1) * step] for buffers in outputs] for i in range(len(values))]
 
@@ -54,24 +57,10 @@ def on_one_device(source: Subject, replicas: int) -> Runnable:
 
 def through_xla(module: Subject, source: Subject, replicas: int, partitions: int) -> Runnable:
     """Lets XLA partition `module`, which has global types, and say how it has laid out the signature."""
-    meshes = {name: sdy.parse_mesh(text) for name, text in module.meshes().items()}
-
-    def unreduced(key: str, port: Port) -> Sharding | None:
-        text = str(module.port_attributes(key, port.number).get("sdy.sharding", ""))
-        return sdy.parse(text, meshes) if "unreduced=" in text else None
-
-    # XLA reports a pending sum as replicated.
-    pending = [
-        [unreduced(key, port) for port in tensors(ports)]
-        for key, ports in (("arg_attrs", module.arguments), ("res_attrs", module.results))
-    ]
     executable = _compile(module, replicas, partitions, partition=True)
     arguments, results = (
-        [
-            Placement.of(sharding, port.shape, partitions) if sharding else _place(leaf, port, partitions)
-            for port, sharding, leaf in zip(tensors(ports), stated, _leaves(reported) or [None] * len(stated))
-        ]
-        for ports, stated, reported in zip((source.arguments, source.results), pending, executable.shardings())
+        [_place(leaf, port, partitions) for port, leaf in zip_longest(tensors(ports), _leaves(reported))]
+        for ports, reported in zip((source.arguments, source.results), executable.shardings())
     )
     return Runnable(executable, partitions, arguments, results)
 
@@ -87,7 +76,7 @@ def as_written(module: Subject, source: Subject, replicas: int) -> Runnable:
         if name in module.attributes:
             stated = module.attributes[name]
             texts = stated if isinstance(stated, ir.ArrayAttr) else [stated]
-            leaves: Sequence[hlo.HloLeaf | None] = _leaves([ir.StringAttr(text).value_bytes for text in texts])
+            leaves = _leaves([ir.StringAttr(text).value_bytes for text in texts])
         elif partitions == 1 or not global_ports:
             leaves = [None] * len(global_ports)
         else:
@@ -110,7 +99,7 @@ def as_written(module: Subject, source: Subject, replicas: int) -> Runnable:
     return Runnable(_compile(module, own_replicas, own_partitions, partition=False), partitions, arguments, results)
 
 
-def _leaves(shardings: Sequence[bytes]) -> list[hlo.HloLeaf]:
+def _leaves(shardings: Sequence[bytes]) -> list[hlo.HloLeaf | None]:
     parsed = [hlo.parse(data) for data in shardings]
     return [leaf for each in parsed for leaf in (each if isinstance(each, tuple) else (each,))]
 

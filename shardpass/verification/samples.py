@@ -13,6 +13,9 @@ import numpy as np
 Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
 DType: TypeAlias = "np.dtype[Any]"
 
+finfo: Any = ml_dtypes.finfo
+iinfo: Any = ml_dtypes.iinfo
+
 
 def is_inexact(dtype: DType) -> bool:
     return "float" in dtype.name or "complex" in dtype.name
@@ -66,13 +69,13 @@ class Sampler:
     def _integers(self, shape: tuple[int, ...], dtype: DType) -> Array:
         extent = int(self._random.choice(self._extents))
         margin = extent // 4 + 2 if self._kind.stray else 0
-        limits = ml_dtypes.iinfo(dtype)
+        limits = iinfo(dtype)
         low, high = max(-margin, int(limits.min)), min(extent + margin, int(limits.max) + 1)
         return np.asarray(self._random.integers(low, high, shape)).astype(dtype)
 
     def _floats(self, shape: tuple[int, ...], dtype: DType) -> Array:
         kind = self._kind
-        signed = kind.signed and float(ml_dtypes.finfo(dtype).min) < 0
+        signed = kind.signed and float(finfo(dtype).min) < 0
         values = np.asarray(self._random.uniform(-kind.bound if signed else 0, kind.bound, shape))
         if kind.step:
             values = np.round(values / kind.step) * kind.step + 0.0
@@ -84,12 +87,12 @@ class Sampler:
         if dtype.kind == "b":
             return np.full(shape, self._kind.nan_poison)
         if not is_inexact(dtype):
-            limits = ml_dtypes.iinfo(dtype)
+            limits = iinfo(dtype)
             odd_ends = np.array([int(limits.min) | 1, int(limits.max), int(limits.max) // 3 | 1], dtype)
             return np.array(odd_ends[self._random.integers(0, 3, shape)], dtype)
         if self._kind.nan_poison:
             return np.full(shape, np.nan).astype(dtype)
-        huge = min(float(ml_dtypes.finfo(dtype).max), 1e30)
+        huge = min(float(finfo(dtype).max), 1e30)
         return np.asarray(self._random.choice([-huge, huge / 2], shape)).astype(dtype)
 
     def addends(self, value: Array, count: int) -> list[Array]:

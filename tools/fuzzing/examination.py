@@ -1,0 +1,128 @@
+"""Partitions one case, and holds the result against the contract and against the one-device program."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import shardpass
+from fuzzing.case import Case, Port
+from fuzzing.tensors import ARGUMENT_BOUND, TOLERANCE
+from shardpass.errors import ShardpassError
+from shardpass.sharding import Sharding
+from shardpass.verification.outcome import PARTITIONED, VerificationError
+from shardpass.verification.placement import Placement
+from shardpass.verification.samples import Round
+from shardpass.verification.worker import Worker, WorkerLostError
+
+UNJUDGED = "unjudged"
+"""The kind of failure that is not the partitioner's: XLA cannot run the one-device program."""
+
+_PARTITIONING = "the partitioner"
+_ROUNDS = (
+    Round(step=1, bound=ARGUMENT_BOUND),
+    Round(step=1, bound=ARGUMENT_BOUND, stray=True, nan_poison=False),
+    Round(step=1, bound=ARGUMENT_BOUND, stray=True),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    kind: str
+    message: str
+    site: str = ""
+    """The line of the partitioner that raised."""
+
+    @property
+    def signature(self) -> str:
+        """Equal for failures that probably have one cause, as far as can be told without shrinking."""
+        if self.site or self.kind == "wrong":
+            return f"{self.kind} {self.site}".strip()
+        return f"{self.kind} {re.sub(r'[0-9]+|<.*>|[[{].*[]}]|%[a-z_]*', '', self.message)[:70]}"
+
+
+class Examiner:
+    """Examines cases in a child process, which it replaces after an abort or a hang."""
+
+    def __init__(self, timeout: float = 30) -> None:
+        self._worker, self._timeout = Worker(), timeout
+
+    def __call__(self, case: Case) -> Failure | None:
+        return self._ask("examine", case)
+
+    def compare(self, case: Case, partitioned: str | bytes) -> Failure | None:
+        """Judges a per-device module that was made elsewhere."""
+        return self._ask("compare", case, partitioned)
+
+    def _ask(self, function: str, *arguments: object) -> Failure | None:
+        try:
+            failure: Failure | None = self._worker.call(f"{__name__}:{function}", *arguments, timeout=self._timeout)
+        except WorkerLostError as lost:
+            kind = {_PARTITIONING: "crash", PARTITIONED: "unrunnable"}.get(lost.stage, UNJUDGED)
+            return Failure(kind, f"{lost.stage}: {lost.cause}")
+        return failure
+
+    def close(self) -> None:
+        self._worker.stop()
+
+
+def examine(case: Case, announce: Callable[[str], None]) -> Failure | None:
+    announce(_PARTITIONING)
+    try:
+        result = shardpass.partition(case.source, **case.options)
+        result.module.operation.verify()
+        code = result.bytecode()
+        breach = _breach(case, result)
+    except ShardpassError as error:
+        return Failure("refused", error.message)
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        ours = [frame for frame in frames if "site-packages" not in frame.filename and frame.filename[0] != "<"][-1]
+        site = f"{Path(ours.filename).name}:{ours.lineno}" if len(frames) > 1 else ""
+        return Failure("crash" if site else "invalid", f"{type(error).__name__}: {error}", site)
+    return Failure("contract", breach) if breach else compare(case, code, announce)
+
+
+def compare(case: Case, partitioned: str | bytes, announce: Callable[[str], None]) -> Failure | None:
+    from shardpass.verification import trial  # only a child process may import this
+
+    try:
+        trial.compare(case.reference, partitioned, case.seed, announce=announce, rounds=_ROUNDS, tolerance=TOLERANCE)
+    except VerificationError as error:
+        return Failure("unrunnable" if error.message.startswith(PARTITIONED) else "wrong", error.message)
+    except ShardpassError as error:
+        return Failure(UNJUDGED, error.message)
+    return None
+
+
+def _breach(case: Case, result: shardpass.Partitioned) -> str | None:
+    if case.options.get("form") != "wrapped" and (left := re.search(r"sdy\.\w+|mhlo\.sharding|@Sharding", str(result))):
+        return f"{left[0]} is left"
+    sides: list[tuple[str, Sequence[Port], Sequence[Sharding]]] = [
+        ("argument", case.arguments, result.argument_shardings),
+        ("result", case.results, result.result_shardings),
+    ]
+    for side, ports, shardings in sides:
+        for i, (port, chosen) in enumerate(zip(ports, shardings)):
+            if fault := _port_breach(port, chosen, case.topology.device_count):
+                return f"{side} {i} {fault}"
+    return None
+
+
+def _port_breach(port: Port, chosen: Sharding, devices: int) -> str | None:
+    shape, stated = port.tensor.shape, port.sharding
+    if stated is None:
+        uneven = any(size % dim.tiles for size, dim in zip(shape, chosen.dims))
+        return "has no annotation, yet is uneven or unreduced" if uneven or chosen.unreduced else None
+
+    def holdings(sharding: Sharding) -> dict[int, object]:
+        closed = [i for i in range(len(shape)) if not (stated.dims and stated.dims[i].open)]
+        pieces = Placement.of(sharding, shape, devices).pieces
+        return {
+            device: (len(each.devices), [each.region[i] for i in closed]) for each in pieces for device in each.devices
+        }
+
+    return "does not keep its annotation" if holdings(stated) != holdings(chosen) else None

@@ -1,0 +1,12 @@
+"""The families of ops. Each is a function that adds a few ops to a block and returns what later ops may use."""
+
+from __future__ import annotations
+
+from fuzzing.builder import Family
+from fuzzing.families import algebra, control, indexing, manual, movement, pointwise, reductions
+
+FAMILIES: dict[str, Family] = {
+    family.__name__.rstrip("_"): family
+    for module in (pointwise, movement, indexing, reductions, algebra, control, manual)
+    for family in module.FAMILIES
+}

@@ -1,0 +1,77 @@
+"""From a seed to a program, its annotations and the options to partition it with."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Sequence
+from typing import Any
+
+from fuzzing.annotations import Topology
+from fuzzing.builder import Builder, Draft
+from fuzzing.case import NAME, Case, Port, Step
+from fuzzing.families import FAMILIES
+from fuzzing.tensors import UnfitError
+
+_COMMON = ("elementwise", "reshape", "slice", "reduce", "dot", "gather", "scatter", "convolution", "manual")
+_SLOW_TO_COMPILE = ("random_bits", "cholesky", "triangular_solve")
+
+
+def generate(seed: int, families: Sequence[str] = ()) -> Case:
+    """With `families`, the program consists of those, and of constraints."""
+    rng = random.Random(seed)
+    while True:
+        with contextlib.suppress(UnfitError):
+            return _attempt(seed, rng, families)
+
+
+def _attempt(seed: int, rng: random.Random, families: Sequence[str]) -> Case:
+    topology = Topology.draw(rng)
+    count = topology.device_count
+    even = [count, count, 2 * count, *(size for _, size in topology.meshes[0].axes), *[3 * count] * (count < 8)]
+    sizes = even + rng.choice([[], [1, 2, 3, 5, 7], [*range(1, 14), count + 1, 2 * count - 1]])
+    if families:
+        names = [*families] * 6 + ["constraint"] * len(families) + ["elementwise"]
+    else:
+        # Faults hide in how ops meet, so a program keeps returning to a few families.
+        names = [name for name in FAMILIES for _ in range(1 if name in _SLOW_TO_COMPILE else 3)] + [*_COMMON] * 3
+        names += rng.choices(names, k=rng.randint(1, 3)) * 40 + ["constraint"] * 30
+    draft = Draft(rng, topology, [FAMILIES[name] for name in names], sizes)
+    main, steps = Builder(draft), []
+    for _ in range(rng.choice([1, 2, 2, 3, 3, 4, 5])):
+        family, outputs = main.grow()
+        steps.append(
+            Step(family.__name__.rstrip("_"), tuple(outputs), "\n".join(main.lines), "\n".join(draft.functions))
+        )
+        main.lines.clear()
+        draft.functions.clear()
+    if families and not any(step.family in families for step in steps):
+        raise UnfitError
+
+    def is_used(name: str, after: int) -> bool:
+        return any(name in NAME.findall(step.text) for step in steps[after + 1 :])
+
+    returned = [
+        each for i, step in enumerate(steps) for each in step.outputs if not is_used(each.name, i) or main.chance(0.1)
+    ]
+    results = [
+        Port(each, topology.sharding(rng, each, port=True, pending=0.06) if main.chance(0.6) else None)
+        for each in returned
+    ]
+    return Case(
+        seed, topology, tuple(draft.arguments), tuple(steps), tuple(results), draft.notes, _options(rng)
+    ).pruned()
+
+
+def _options(rng: random.Random) -> dict[str, Any]:
+    unusual: list[tuple[float, str, object]] = [
+        (0.35, "optimize", 0),
+        (0.15, "reassociate", False),
+        (0.15, "per_axis_collectives", True),
+        (0.1, "open_arguments", False),
+        (0.1, "open_results", False),
+        (0.05, "combine_bytes", rng.choice([0, 64])),
+        (0.04, "partition_id", False),
+        (0.08, "form", rng.choice(["replica", "wrapped"])),
+    ]
+    return {name: value for chance, name, value in unusual if rng.random() < chance}
