@@ -141,6 +141,17 @@ def test_element_types(element):
         verify(*identity(*types, SPLIT, "{devices=[4]1,0,2,3}"))
 
 
+def test_quantised_types():
+    def requantise(size):
+        coarse, fine = (f"tensor<{size}x!quant.uniform<i8:f32, {scale}:1>>" for scale in (0.5, 0.25))
+        body = f"%r = stablehlo.uniform_quantize %a : ({coarse}) -> {fine}\nreturn %r : {fine}"
+        return f"%a: {coarse}", fine, body
+
+    verify(source(*requantise(8)), local(*requantise(2), [SPLIT], SPLIT))
+    with pytest.raises(VerificationError, match="result 0 differs"):
+        verify(source(*requantise(8)), local(*requantise(2), [SPLIT], "{devices=[4]1,0,2,3}"))
+
+
 def test_empty_tensors_and_empty_tiles():
     verify(*identity("tensor<0xf32>", "tensor<0xf32>", SPLIT, SPLIT))
     verify(*identity("tensor<2xf32>", "tensor<1xf32>", SPLIT, SPLIT))
@@ -314,6 +325,14 @@ def test_a_program_that_cannot_run_is_no_fault_of_the_partitioner(op, message):
     with pytest.raises(ShardpassError, match=f"cannot verify: .*{message}") as caught:
         verify(source(*signature), local(*signature, [WHOLE], WHOLE))
     assert not isinstance(caught.value, VerificationError)
+
+
+def test_a_program_that_is_too_large_is_refused():
+    with pytest.raises(ShardpassError, match=r"cannot verify: .* GB of memory"):
+        verify(*identity(f"tensor<{2**50}xf32>", f"tensor<{2**48}xf32>", SPLIT, SPLIT))
+    many = [text.replace("= 4 :", "= 1000 :") for text in identity("tensor<f32>", "tensor<f32>", WHOLE, WHOLE)]
+    with pytest.raises(ShardpassError, match="1000 devices are too many"):
+        verify(*many)
 
 
 def test_a_module_that_makes_xla_abort_gives_an_error():

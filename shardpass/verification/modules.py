@@ -12,8 +12,9 @@ import ml_dtypes
 import numpy as np
 from jaxlib.mlir import ir
 
+from shardpass.compat import run_mlir_passes
 from shardpass.errors import Position, ShardpassError
-from shardpass.locations import position_of
+from shardpass.locations import error_from, position_of
 from shardpass.verification.samples import DType
 
 Value: TypeAlias = "ir.Value[Any]"
@@ -49,6 +50,18 @@ def operations(root: ir.Operation) -> list[ir.Operation]:
 
     root.walk(note)
     return found[:-1]
+
+
+def _types(module: ir.Module) -> set[ir.Type]:
+    return {value.type for op in operations(module.operation) for value in (*op.operands, *op.results)}
+
+
+def _lower_quantised(module: ir.Module) -> None:
+    """XLA knows no quantised types, so they become their integers."""
+    try:
+        run_mlir_passes(module, "func.func(stablehlo-legalize-quant-to-math)")
+    except ir.MLIRError as failure:
+        raise error_from(failure) from None
 
 
 def _kind(op: ir.Operation) -> str:
@@ -97,6 +110,8 @@ class Subject:
     """A module that is about to be run, and may be changed to that end."""
 
     def __init__(self, module: ir.Module) -> None:
+        if "!quant." in " ".join(map(str, _types(module))):
+            _lower_quantised(module)
         self.module, self.attributes = module, module.operation.attributes
         self._ops = [(_kind(op), op) for op in operations(module.operation)]
         self.kinds = {kind for kind, _ in self._ops}
@@ -145,7 +160,7 @@ class Subject:
 
     def epsilon(self) -> float:
         """The rounding error of the narrowest float type of 16 bits or more that the module computes with."""
-        types = " ".join(map(str, {result.type for _, op in self._ops for result in op.results}))
+        types = " ".join(map(str, _types(self.module)))
         return next((2.0**-bits for name, bits in (("bf16", 8), ("f16", 11), ("f32", 24)) if name in types), 2.0**-53)
 
     def refuse_effects(self) -> None:
@@ -179,6 +194,11 @@ class Subject:
         for op in operations(self.module.operation):
             if op.name == "stablehlo.reduce":
                 _count_initial_value_once(op)
+            elif op.name == "sdy.reshard":  # which XLA makes, but does not read
+                sharding = op.attributes["sharding"]
+                _replace(
+                    op, _create("sdy.sharding_constraint", [*op.operands], op.results[0].type, op, sharding=sharding)
+                )
             elif _kind(op) in _MEMORY_CALLS:
                 _replace(op, *op.operands)
         annotations = {
@@ -271,7 +291,8 @@ def _create(
     name: str, operands: list[Value], type_: ir.Type, before: ir.Operation | None = None, **attributes: ir.Attribute
 ) -> Value:
     point = ir.InsertionPoint(before) if before is not None else None
-    result: Value = ir.Operation.create(f"stablehlo.{name}", [type_], operands, attributes, ip=point).results[0]
+    name = name if "." in name else f"stablehlo.{name}"
+    result: Value = ir.Operation.create(name, [type_], operands, attributes, ip=point).results[0]
     return result
 
 

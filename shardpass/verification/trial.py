@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -70,6 +72,7 @@ class _Trial:
         devices = (local.count("replicas") or 1) * (local.count("partitions") or 1)
         if devices > runtime.MAX_DEVICES:
             raise ShardpassError(f"cannot verify: {devices} devices are too many; the limit is {runtime.MAX_DEVICES}")
+        _check_memory(replicas * _bytes(source) + devices * _bytes(local))
 
         partitions = max(devices // replicas, 1)
         with stage(UNPARTITIONED), source_module.context, ir.Location.unknown():
@@ -125,6 +128,17 @@ class _Trial:
     def _run_nudged(self, values: list[list[Array]], sampler: Sampler) -> list[list[list[Array]]]:
         nudged = [[sampler.nudge(value, self._epsilon) for value in replica] for replica in values]
         return self._run(UNPARTITIONED, self._reference, nudged, sampler)
+
+
+def _bytes(subject: Subject) -> int:
+    ports = subject.arguments + subject.results
+    return sum(math.prod(port.shape) * port.dtype.itemsize for port in ports if port.dtype is not None)
+
+
+def _check_memory(held: int) -> None:
+    """Refuses what could only end with the machine out of memory. Each buffer is held by numpy and by XLA."""
+    if hasattr(os, "sysconf") and 2 * held > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise ShardpassError(f"cannot verify: the arguments and results need {2 * held / 1e9:,.0f} GB of memory")
 
 
 def _match(what: str, local: Sequence[Port], expected: Sequence[Port]) -> None:
