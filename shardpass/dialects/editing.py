@@ -15,6 +15,7 @@ from shardpass.sharding import Mesh, Sharding
 
 Attributes = dict[str, ir.Attribute]
 Value = Any  # the bindings give a different class for each kind of value and type
+BARRIERS = {"ShardBarrierTo": 1, "ShardBarrierFrom": 2}  # XLA's, with the direction that each leaves open
 
 
 def ops_of(block: ir.Block) -> list[ir.Operation]:

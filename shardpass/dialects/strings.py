@@ -91,14 +91,9 @@ class _Decoder:
     def __init__(self, module: ir.Module) -> None:
         self.module, self.meshes = module, editing.declared_meshes(module)
         self.writer = editing.ShardyWriter(self.meshes)
+        self.results: dict[tuple[ir.Operation | None, int], Sharding] = {}  # by function and index from the end
 
     def run(self) -> None:
-        for function in editing.functions(self.module).values():
-            with editing.ports(function) as ports:
-                for _, attributes in ports:
-                    if string := _take(attributes).get("sharding"):
-                        attributes.pop("mhlo.sharding", None)
-                        attributes["sdy.sharding"] = self.writer.one(sdy.parse(string, self.meshes))
         calls = [op for op in editing.walk(self.module.operation) if op.name == "func.call"]
         for call in [call for call in calls if _BODY.match(editing.text(call, "callee"))]:
             with editing.at(call):
@@ -107,8 +102,18 @@ class _Decoder:
             if FRONTEND in op.attributes or editing.target(op).startswith(_PREFIX):
                 with editing.at(op):
                     self._decode(op, _take_from(op))
+        for function in editing.functions(self.module).values():
+            self._decode_ports(function)
         editing.inline_manual_bodies(self.module, lambda name: bool(_BODY.match(name)))
         self._rename_bodies()
+
+    def _decode_ports(self, function: ir.Operation) -> None:
+        with editing.ports(function) as ports:
+            for index, (_, attributes) in enumerate(ports, -len(ports)):
+                string = _take(attributes).get("sharding")
+                if sharding := sdy.parse(string, self.meshes) if string else self.results.get((function, index)):
+                    attributes.pop("mhlo.sharding", None)
+                    attributes["sdy.sharding"] = self.writer.one(sharding)
 
     def _shardings(self, string: str, count: int) -> Sequence[Sharding]:
         is_list = "per_value" in string[:30]
@@ -153,15 +158,11 @@ class _Decoder:
         editing.replace(op, [value] * len(op.results))
 
     def _annotate_results(self, op: ir.Operation, sharding: Sharding) -> bool:
-        """Put `sharding` on the function results that `op` gives; False if there are none."""
+        """Note `sharding` for the function results that `op` gives; False if there are none."""
         uses = [use for result in op.results for use in result.uses if use.owner.operation.name == "func.return"]
         for use in uses:
             terminator = use.owner.operation
-            assert terminator.parent is not None
-            with editing.ports(terminator.parent) as ports:
-                attributes = ports[use.operand_number - len(terminator.operands)][1]
-                attributes.pop("mhlo.sharding", None)
-                attributes["sdy.sharding"] = self.writer.one(sharding)
+            self.results[terminator.parent, use.operand_number - len(terminator.operands)] = sharding
         return bool(uses)
 
     def _manual_computation(self, call: ir.Operation) -> None:

@@ -23,7 +23,7 @@ Scope = Sharding  # a sharding without dims: the mesh and the manual axes of the
 
 
 def to_mhlo(module: ir.Module) -> None:
-    """Afterwards nothing of Shardy's is left. Priorities, barred axes and barriers have no counterpart, and go."""
+    """Afterwards nothing of Shardy's is left. Priorities and barred axes have no counterpart, and go."""
     with module.context, module.operation.location:
         decode_strings(module)
         _Converter(module).run()
@@ -139,8 +139,17 @@ class _Converter:
                 marker.attributes["has_side_effect"] = ir.BoolAttr.get(True)
                 op.erase()
                 _take_over_later_uses(marker)
+            case "sdy.propagation_barrier":
+                value, allowed = op.operands[0], ir.IntegerAttr(op.attributes["allowed_direction"]).value
+                for target, direction in editing.BARRIERS.items():
+                    if allowed in (0, direction):
+                        callee = ir.StringAttr.get(target)
+                        value = editing.create(
+                            "stablehlo.custom_call", [value], [value.type], call_target_name=callee
+                        ).result
+                editing.replace(op, [value])
             case name if name.startswith("sdy."):
-                # Constraints, reshards, barriers and collectives all keep the global value; some state its sharding.
+                # Constraints, reshards, edges and collectives all keep the global value, and state its sharding.
                 if len(op.operands) != 1 or len(op.results) != 1:
                     raise ShardpassError(f"{name} has no counterpart among XLA's annotations")
                 keys = [key for key in ("sharding", "out_sharding", "sdy.sharding") if key in op.attributes]

@@ -22,8 +22,7 @@ from shardpass.notation.scanner import excerpt
 from shardpass.sharding import AxisRef, DimSharding, Mesh, Sharding, count_devices
 
 _KEY = "mhlo.sharding"
-_BARRIERS = {"ShardBarrierTo": 1, "ShardBarrierFrom": 2}
-_MARKERS = ("Sharding", regions.ENTER, regions.LEAVE, *_BARRIERS)
+_MARKERS = ("Sharding", regions.ENTER, regions.LEAVE, *editing.BARRIERS)
 
 
 def to_sdy(module: ir.Module) -> None:
@@ -174,10 +173,9 @@ class _Converter:
                 sharding = self._marked(source) or self._sharding(*leaves[value.result_number])
             if self._is_plain_constraint(source):
                 value = source.operands[0]
-        elif (function := value.owner.owner.operation).name == "func.func":
-            with editing.ports(function) as ports:
-                for pair in self._leaves(ports[value.arg_number][1].get(_KEY), [value.type]):
-                    sharding = self._sharding(*pair)
+        elif isinstance(ports := value.owner.owner.operation.attributes.get("arg_attrs"), ir.ArrayAttr):
+            for pair in self._leaves(editing.entries(ports[value.arg_number]).get(_KEY), [value.type]):
+                sharding = self._sharding(*pair)
         return value, sharding or self._whole(enter)
 
     def _whole(self, boundary: ir.Operation) -> Sharding:
@@ -222,7 +220,8 @@ class _Converter:
 
     def _convert_ports(self, function: ir.Operation) -> None:
         blocks = editing.blocks_of(function)
-        values = [*blocks[0].arguments, *editing.ops_of(blocks[-1])[-1].operands] if blocks else []
+        terminator = editing.ops_of(blocks[-1])[-1] if blocks else None
+        values = [] if terminator is None else [*blocks[0].arguments, *terminator.operands]
         with editing.ports(function) as ports:
             for index, (kind, attributes) in enumerate(ports):
                 for leaf, _ in self._leaves(attributes.pop(_KEY, None), [kind]):
@@ -231,8 +230,8 @@ class _Converter:
                     if _says_something(leaf):
                         sharding = self._placed(self._sharding(leaf, kind), None)
                         attributes.setdefault("sdy.sharding", self.writer.one(sharding))
-                    if blocks:
-                        with ir.InsertionPoint(editing.ops_of(blocks[-1])[-1]):
+                    if terminator is not None:
+                        with ir.InsertionPoint(terminator):
                             self._join(values[index], leaf.group)
 
     def _convert_block(self, block: ir.Block, enclosing: Mesh | None) -> None:
@@ -250,8 +249,8 @@ class _Converter:
         target, leaves = editing.target(op), self._leaves_of(op)
         if target in _MARKERS:
             value = op.operands[0]
-            if target in _BARRIERS:
-                value = editing.barrier(value, _BARRIERS[target])
+            if target in editing.BARRIERS:
+                value = editing.barrier(value, editing.BARRIERS[target])
             elif target != "Sharding":
                 raise ShardpassError(f"@{target} belongs to no manual region")
             if (sharding := self._marked(op)) and _says_something(leaves[0][0]):

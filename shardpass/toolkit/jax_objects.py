@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import AxisType, NamedSharding, PartitionSpec, make_single_device_sharding
 
 from shardpass import jax_compat
 from shardpass.errors import ShardpassError
@@ -39,7 +39,7 @@ def read(source: Any, rank: int | None, numbering: Devices | None) -> Reading:
         used = {ref.name for dim in sharding.dims for ref in dim.axes}
         manual = mesh.in_order(mesh.axis(name) for name in source.mesh.manual_axes if name not in used)
         reading = Reading(replace(sharding, manual=manual), reduced=spec.reduced, jax_mesh=source.mesh)
-    elif isinstance(source, SingleDeviceSharding):
+    elif type(source).__name__ == "SingleDeviceSharding":  # newer releases hide the class
         device: Any = next(iter(source.device_set))
         numbering = numbering or tuple(device.client.devices())
         reading = Reading(Sharding(Mesh((), _ids([device], numbering)), (DimSharding(),) * (rank or 0)))
@@ -86,13 +86,13 @@ def gspmd_sharding(reading: Reading, hlo_sharding: Any) -> Any:
         return GSPMDSharding(devices, hlo_sharding, memory_kind=reading.memory_kind)
 
 
-def single_device_sharding(reading: Reading) -> SingleDeviceSharding:
+def single_device_sharding(reading: Reading) -> jax.sharding.Sharding:
     mesh = reading.sharding.mesh
     if mesh.sole_device is None and (mesh.size if mesh.axes else len(_devices(reading, None))) > 1:
         raise ShardpassError("the sharding covers several devices; only a maximal one is a SingleDeviceSharding")
     device = mesh.sole_device or 0
     with _refusals():
-        return SingleDeviceSharding(_devices(reading, device + 1)[device], memory_kind=reading.memory_kind)
+        return make_single_device_sharding(_devices(reading, device + 1)[device], memory_kind=reading.memory_kind)
 
 
 @contextmanager

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental.shard_alike import shard_alike
 from toolkit_support import devices, run_with_xla
 
 from shardpass import source
@@ -16,7 +15,7 @@ P = jax.P
 
 def constrained(mesh, a, b):
     product = jax.lax.with_sharding_constraint(a @ b, jax.NamedSharding(mesh, P("y", P.UNCONSTRAINED)))
-    return shard_alike(jnp.sin(product), a)[0]
+    return jnp.sin(product)
 
 
 def manual(mesh, a, b):
@@ -61,11 +60,11 @@ def lowered(function):
     return source.read(jax.jit(lambda a, b: function(mesh, a, b)).lower(*arguments).as_text())
 
 
-def assert_converts(module, steps, want, signature=None):
+def assert_converts(module, steps, want, signature=None, **options):
     for step in steps:
         step(module)
         assert ("mhlo.sharding" if step is to_sdy else "sdy.") not in str(module)
-        results, arguments = run_with_xla(module, shardy=step is to_sdy)
+        results, arguments = run_with_xla(module, shardy=step is to_sdy, **options)
         assert len(results) == len(want)
         for result, expected in zip(results, want):
             np.testing.assert_allclose(result, expected, rtol=1e-4, atol=1e-4)
@@ -141,3 +140,33 @@ def test_a_pending_sum_inside_the_program_keeps_its_value():
     }""")
     data = (np.random.default_rng(0).random((4, 8)) * 4).astype(np.float32)
     assert_converts(module, (to_mhlo, to_sdy), [data @ data.T])
+
+
+@pytest.mark.parametrize("direction", ["FORWARD", "BACKWARD", "NONE"])
+def test_barriers_stop_the_same_direction_in_both_dialects(direction):
+    module = source.read(f"""
+    sdy.mesh @m = <["x"=2]>
+    func.func @main(%a: tensor<8xf32>) -> (tensor<8xf32> {{sdy.sharding = #sdy.sharding<@m, [{{"x"}}]>}}) {{
+      %0 = sdy.propagation_barrier %a allowed_direction={direction} : tensor<8xf32>
+      %1 = stablehlo.sine %0 : tensor<8xf32>
+      return %1 : tensor<8xf32>
+    }}""")
+    want, signature = run_with_xla(module, shardy=True, count=2, open_arguments=True)
+    assert signature[0].is_replicated() == (direction != "BACKWARD")
+    assert_converts(module, (to_mhlo, to_sdy), want, signature, open_arguments=True)
+
+
+def test_a_group_binds_its_members_in_both_dialects():
+    module = source.read("""
+    sdy.mesh @m = <["x"=2]>
+    func.func @main(%a: tensor<8xf32> {sdy.sharding = #sdy.sharding<@m, [{"x"}]>}, %b: tensor<8xf32>)
+        -> (tensor<8xf32>, tensor<8xf32>) {
+      %0 = stablehlo.sine %a : tensor<8xf32>
+      %1 = stablehlo.cosine %b : tensor<8xf32>
+      sdy.sharding_group %0 group_id=5 : tensor<8xf32>
+      sdy.sharding_group %1 group_id=5 : tensor<8xf32>
+      return %0, %1 : tensor<8xf32>, tensor<8xf32>
+    }""")
+    want, signature = run_with_xla(module, shardy=True, count=2, open_arguments=True)
+    assert signature[0] == signature[1]
+    assert_converts(module, (to_mhlo, to_sdy), want, signature, open_arguments=True)

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jax.extend.sharding import GSPMDSharding
-from jax.sharding import AxisType, NamedSharding, SingleDeviceSharding
+from jax.sharding import AxisType, NamedSharding, make_single_device_sharding
 from jaxlib import xla_client
 from jaxlib.mlir import ir
 from toolkit_support import devices, jax_twin, placement, seeded, shardings
@@ -101,7 +101,7 @@ def test_memory_kinds_are_kept_or_refused():
 
 
 def test_single_devices():
-    single = SingleDeviceSharding(devices()[3])
+    single = make_single_device_sharding(devices()[3])
     assert convert(single, "hlo") == "{maximal device=3}"
     assert convert(convert(single, "sdy"), "SingleDeviceSharding", devices=devices()) == single
     assert TensorLayout("f32", (5,), single).index(3) == (slice(0, 5),)

@@ -84,7 +84,7 @@ def placement(sharding):
     return tiles, classes(sharding.unreduced), classes(sharding.manual)
 
 
-def run_with_xla(module, *, shardy, count=None):
+def run_with_xla(module, *, shardy, count=None, open_arguments=False):
     """Let XLA partition and run `module` on seeded data. Gives the results, and the shardings of the signature."""
     count = count or ir.IntegerAttr(module.operation.attributes["mhlo.num_partitions"]).value
     own = devices()[:count]
@@ -93,6 +93,7 @@ def run_with_xla(module, *, shardy, count=None):
     options.device_assignment = xla_client.DeviceAssignment.create(np.arange(count)[None])
     options.executable_build_options.use_spmd_partitioning = True
     options.executable_build_options.use_shardy_partitioner = shardy
+    options.executable_build_options.allow_spmd_sharding_propagation_to_parameters = [open_arguments]
     options.env_option_overrides = [("xla_backend_optimization_level", 0)]
     executable = own[0].client.compile_and_load(source.bytecode_of(module), list(own), options)
     ins, outs = (
