@@ -1,0 +1,22 @@
+"""The layout search."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from shardpass.pipeline import Pass
+from shardpass.program import Program
+from shardpass.solve.choice import choose_layouts
+
+
+@dataclass(frozen=True)
+class ChooseLayouts(Pass, name="choose-layouts"):
+    """Lower communication without adding heavy compute or outgrowing the memory budget."""
+
+    reassociate: bool = True
+    memory_budget: int | None = None
+    keep_signature: bool = False
+
+    def run(self, program: Program) -> None:
+        for problem in program.problems():
+            choose_layouts(problem, self.reassociate, self.memory_budget, self.keep_signature)

@@ -1,0 +1,190 @@
+"""Finds the shardings in an attribute dictionary, whichever dialect states them, and fits them to tensors."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from jaxlib.mlir import ir
+
+from shardpass.devices import Devices
+from shardpass.errors import ShardpassError
+from shardpass.graph.attrs import Attrs
+from shardpass.graph.ops import SHARDING_RULE
+from shardpass.graph.types import Type
+from shardpass.layout import Annotation, Axes
+from shardpass.notation import hlo, sdy
+from shardpass.notation.leaf import HloLeaf
+from shardpass.sharding import Mesh, Sharding
+
+FRONTEND = "mhlo.frontend_attributes"
+# Keys under which an attribute dictionary may state shardings. With `xla.sdy.` before it, each is a frontend key too.
+OWN, INPUTS, OUTPUTS = "sharding", "in_shardings", "out_shardings"
+_SPELLINGS = {OWN: ("sdy.sharding", "sharding", "out_sharding"), INPUTS: (INPUTS,), OUTPUTS: (OUTPUTS,)}
+_HLO_ANNOTATIONS = ("mhlo.sharding", "mhlo.spmd_parameters_shardings", "mhlo.spmd_output_sharding")
+
+Stated = tuple[Sharding | HloLeaf, ...]
+
+
+def frontend(attrs: Attrs, key: str) -> str:
+    """A Shardy attribute that a trip through HLO left as a string."""
+    return attrs.nested(FRONTEND).string(f"xla.sdy.{key}") if FRONTEND in attrs else ""
+
+
+def stripped(attrs: Attrs) -> Attrs:
+    """The attributes without annotations. A sharding rule stays, under its plain name."""
+    kept = {name: value for name, value in attrs.items if not name.startswith("sdy.") and name not in _HLO_ANNOTATIONS}
+    if FRONTEND in kept and "xla.sdy." in attrs.text(FRONTEND):
+        entries = kept.pop(FRONTEND)
+        if rest := {entry.name: entry.attr for entry in entries if not entry.name.startswith("xla.sdy.")}:
+            kept[FRONTEND] = ir.DictAttr.get(rest, context=entries.context)
+    rule = attrs.text(SHARDING_RULE) or frontend(attrs, "sharding_rule") or frontend(attrs, "custom_sharding_rule")
+    if rule and "call_target_name" in attrs:
+        kept[SHARDING_RULE] = attrs.by_name.get(SHARDING_RULE) or rule
+    return Attrs(kept)
+
+
+class Decoder:
+    """Knows a module's meshes. Built from all of its attribute dictionaries, it also settles the devices."""
+
+    def __init__(self, meshes: Mapping[str, Mesh], every: Iterable[Attrs], size: int | None, replicas: int) -> None:
+        self._meshes = meshes
+        self._stated: dict[tuple[Attrs, str], Stated] = {}
+        self._fitted: dict[tuple[object, ...], list[Annotation | None]] = {}
+        found: dict[Sharding | HloLeaf, None] = {}
+        for attrs in every:
+            for key in _SPELLINGS:
+                with suppress(ShardpassError):  # raised again, with a location, when its op is met
+                    found.update(dict.fromkeys(self.stated(attrs, key)))
+        self.annotated = bool(found)
+        size = size or max(map(_devices_needed, found), default=1)
+        shardings = []
+        for entry in found:
+            with suppress(ShardpassError):
+                shardings.append(_resolve(entry, None, size))
+        self.devices = Devices(size, shardings, replicas)
+
+    def stated(self, attrs: Attrs, key: str = OWN) -> Stated:
+        """The shardings as they are written. Shardy's go first, as they say more than XLA's beside them."""
+        if (attrs, key) not in self._stated:
+            self._stated[attrs, key] = self._parse_sdy(attrs, key) or (_parse_hlo(attrs) if key == OWN else ())
+        return self._stated[attrs, key]
+
+    def _parse_sdy(self, attrs: Attrs, key: str) -> Stated:
+        texts = (attrs.text(name) for name in _SPELLINGS[key] if name in attrs)
+        text = next((text for text in texts if text.startswith("#sdy.")), "") or frontend(attrs, key)
+        if not text:
+            return ()
+        per_value = text.lstrip().startswith("#sdy.sharding_per_value")
+        shardings = sdy.parse_per_value(text, self._meshes) if per_value else (sdy.parse(text, self._meshes),)
+        listed = attrs.text("manual_axes") or frontend(attrs, "manual_axes")
+        if not listed:
+            return shardings
+        names = sdy.parse_manual_axes(listed)
+        # A sharding on an empty mesh stands for one on the mesh of the others.
+        beside = (sdy.parse_per_value(attrs.text(k), self._meshes) for k in (INPUTS, OUTPUTS) if k in attrs)
+        meshes = [s.mesh for some in (shardings, *beside) for s in some] + list(self._meshes.values())
+        common = next((mesh for mesh in meshes if mesh.axes and set(names) <= dict(mesh.axes).keys()), Mesh())
+        shardings = tuple(s if s.mesh.axes or not names else replace(s, mesh=common) for s in shardings)
+        return tuple(replace(s, manual=tuple(map(s.mesh.axis, names))) for s in shardings)
+
+    def annotations(self, attrs: Attrs, types: Sequence[Type], key: str = OWN) -> list[Annotation | None]:
+        """What the attributes ask of each of these values."""
+        memo = (attrs, key, *types)
+        if memo not in self._fitted:
+            stated = self.stated(attrs, key)
+            if len(stated) == 1:
+                stated *= len(types)
+            if stated and types and len(stated) != len(types):
+                raise ShardpassError(f"there are {len(stated)} shardings for {len(types)} values; give one for each")
+            fitted = [self._fit(entry, type, attrs) for entry, type in zip(stated, types)]
+            self._fitted[memo] = fitted or [None] * len(types)
+        return self._fitted[memo]
+
+    def port_annotations(self, attrs: Attrs, types: Sequence[Type]) -> list[Annotation | None]:
+        """A port that has both dialects' shardings keeps both promises: XLA's closes the dimensions."""
+        found = self.annotations(attrs, types)
+        if "mhlo.sharding" in attrs and not isinstance(self.stated(attrs)[0], HloLeaf):
+            return [each and each._replace(open=(False,) * len(each.open)) for each in found]
+        return found
+
+    def _fit(self, entry: Sharding | HloLeaf, type: Type, attrs: Attrs) -> Annotation | None:
+        sharding = _resolve(entry, type, self.devices.size)
+        if type.opaque:
+            if any(dim.tiles > 1 for dim in sharding.dims):
+                raise ShardpassError(_why_unsplittable(type))
+            return None
+        annotation = self.devices.annotation(sharding, type.rank)
+        if isinstance(entry, HloLeaf):
+            loose = re.search(r"unspecified_dims=\[([\d, ]*)\]", attrs.string("backend_config"))
+            dims = set(map(int, re.findall(r"\d+", loose[1]))) if loose else ()
+            annotation = annotation._replace(open=tuple(o or d in dims for d, o in enumerate(annotation.open)))
+        return annotation
+
+    def device(self, attrs: Attrs) -> int:
+        """The device that a maximal sharding names; otherwise the first."""
+        named = (_resolve(entry, None, self.devices.size).mesh.sole_device for entry in self.stated(attrs))
+        return next((device for device in named if device is not None), 0)
+
+    def manual_axes(self, attrs: Attrs) -> Axes:
+        for entry in (entry for key in _SPELLINGS for entry in self.stated(attrs, key)):
+            sharding = _resolve(entry, None, self.devices.size)
+            if sharding.manual:
+                return self.devices.axes_of(sharding, sharding.manual)
+        # A region without operands and results has no sharding to name its mesh.
+        names = sdy.parse_manual_axes(attrs.text("manual_axes")) if "manual_axes" in attrs else ()
+        named = tuple(axis for axis in self.devices.grids[0].axes if axis.ref.name in names)
+        return named or (self.devices.grids[0].axes if names else ())
+
+    def groups(self, attrs: Attrs) -> list[int | None]:
+        """The `shard_as` or `shard_like` group of each value; the two kinds are numbered apart."""
+        marks = (entry.group if isinstance(entry, HloLeaf) else None for entry in self.stated(attrs))
+        return [mark and (mark[1] if mark[0] == "as" else -1 - mark[1]) for mark in marks]
+
+
+def _parse_hlo(attrs: Attrs) -> Stated:
+    attribute: Any = attrs.by_name.get("mhlo.sharding")
+    if attribute is None:
+        return ()
+    if not isinstance(attribute, ir.StringAttr):
+        raise ShardpassError(f'mhlo.sharding is a string, such as "{{replicated}}", but here it is {attribute}')
+    parsed = hlo.parse(attribute.value_bytes)
+    return parsed if isinstance(parsed, tuple) else (parsed,)
+
+
+def _devices_needed(entry: Sharding | HloLeaf) -> int:
+    if isinstance(entry, HloLeaf):
+        return entry.device_count or (entry.device or 0) + 1
+    return max(entry.mesh.size, (entry.mesh.sole_device or 0) + 1)
+
+
+def _resolve(entry: Sharding | HloLeaf, type: Type | None, devices: int) -> Sharding:
+    """The sharding, checked against the device count and, if there is one, the tensor."""
+    rank = None if type is None or type.opaque else type.rank
+    if isinstance(entry, HloLeaf):
+        return entry.sharding((entry.rank or 0) if rank is None else rank, devices, str(type or ""))
+    spelled, needed = f"sharding `{sdy.format(entry, None)}`", _devices_needed(entry)
+    if needed > devices or entry.mesh.size not in (1, devices):
+        raise ShardpassError(
+            f"{spelled} is for {needed} devices, but the program has {devices} (mhlo.num_partitions); "
+            "every mesh must cover all devices"
+        )
+    if rank not in (None, len(entry.dims)) and entry.mesh.sole_device is None:
+        raise ShardpassError(
+            f"{spelled} is for rank {len(entry.dims)}, but {type} has rank {rank}; give one `{{...}}` for each dimension"
+        )
+    return entry
+
+
+def _why_unsplittable(type: Type) -> str:
+    if "?" in type.element or "*" in type.element:
+        return f"{type} has dynamic dimensions, so it cannot be split; give static shapes with --argument-shapes"
+    return f"a value of type {type} cannot be split; leave it replicated"
+
+
+def is_annotated(attrs: Attrs) -> bool:
+    """A quick test that is true of every dictionary with an annotation."""
+    return any(name.startswith("sdy.") or "sharding" in name or name == FRONTEND for name in attrs.by_name)

@@ -1,0 +1,361 @@
+"""Copies a function with its calls inlined and every annotation turned into a constraint or a boundary."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jaxlib.mlir import ir
+
+from shardpass.annotations import manual
+from shardpass.annotations.decoder import INPUTS, OUTPUTS, Decoder, frontend, is_annotated, stripped
+from shardpass.errors import ShardpassError
+from shardpass.graph.attrs import NO_ATTRS, Attrs
+from shardpass.graph.ops import (
+    CAPTURED,
+    CONSTRAINT,
+    CONTROL_FLOW,
+    SHARDING_RULE,
+    TO_GLOBAL,
+    TO_LOCAL,
+    Block,
+    Boundary,
+    Constraint,
+    Function,
+    Op,
+    Value,
+    captures,
+    is_effect,
+    leaf_ranges,
+    uses,
+    walk,
+)
+from shardpass.graph.types import Type
+from shardpass.layout import Annotation, Axes
+from shardpass.locations import position_of
+
+# Shardings do not pass an explicit change of layout.
+_RESHARDS = (
+    "reshard all_gather all_slice all_to_all all_reduce reduce_scatter collective_permute "
+    "replicated_to_unreduced sharded_to_unreduced"
+)
+_FORWARD, _BACKWARD = 1, 2
+
+
+@dataclass(slots=True)
+class _Frame:
+    """Where copied ops go, and what surrounds them."""
+
+    ops: list[Op]
+    values: dict[Value, Value]
+    manual: Axes = ()
+    caller: Any = None  # the location of the inlined call
+    scalar: bool = False  # in a scalar body annotations mean nothing
+
+
+def callee_of(op: Op) -> str | None:
+    key = {"func.call": "callee", "stablehlo.composite": "decomposition"}.get(op.name)
+    return key and op.attrs.string(key)
+
+
+class Inliner:
+    def __init__(self, decoder: Decoder, functions: Mapping[str, Function]) -> None:
+        self._decoder, self._functions = decoder, functions
+        self._stripped: dict[Attrs, Attrs | None] = {}
+        self._bodies: dict[tuple[object, ...], Block] = {}
+        self._stated: dict[Value, Annotation] = {}
+        self._result_marks: dict[Value, Value] = {}
+        self._explicit: list[Op] = []
+        self._has_flat_regions = False
+        self._handlers: dict[str, Callable[[Op, list[Value], _Frame], Sequence[Value]]] = {
+            "func.call": self._call,
+            "stablehlo.composite": self._call,
+            "sdy.named_computation": self._named_computation,
+            "sdy.manual_computation": self._manual_computation,
+            "sdy.sharding_constraint": self._constraint,
+            "sdy.propagation_barrier": self._barrier,
+            "sdy.sharding_group": self._group,
+            "@Sharding": self._constraint,
+            "@xla.sdy.FuncResultSharding": self._result_sharding,
+            "@xla.sdy.PropagationBarrier": self._barrier,
+            "@xla.sdy.ShardingGroup": self._group,
+            "@ShardBarrierFrom": self._barrier,
+            "@ShardBarrierTo": self._barrier,
+            "@xla.sdy.GlobalToLocalShape": self._global_to_local,
+            "@xla.sdy.LocalToGlobalShape": self._local_to_global,
+            "@SPMDFullToShardShape": self._full_to_shard,
+            "@SPMDShardToFullShape": self._shard_to_full,
+            **dict.fromkeys(("mhlo.copy", "sdy.data_flow_edge", "sdy.func_data_flow_edge"), self._copy),
+            **dict.fromkeys((f"sdy.{name}" for name in _RESHARDS.split()), self._reshard),
+        }
+
+    def entry(self, source: Function) -> Function:
+        body = Block([Value(argument.type) for argument in source.body.arguments], terminator="func.return")
+        function = replace(source, body=body, attrs=stripped(source.attrs))
+        function.argument_attrs = list(map(stripped, source.argument_attrs))
+        function.result_attrs = list(map(stripped, source.result_attrs))
+        function.argument_annotations, function.result_annotations = self._ports(source)
+        self._stated = {v: a for v, a in zip(body.arguments, function.argument_annotations) if a is not None}
+        self._explicit, self._has_flat_regions = [], any(a and a.manual for a in function.annotations)
+        body.results = self._run(source.body, body.arguments, _Frame(body.ops, {}))
+        for i, value in enumerate(body.results):
+            if value in self._result_marks and value in self._stated:
+                body.results[i], marked = self._result_marks[value], self._stated[value]
+                own = function.result_annotations[i]
+                function.result_annotations[i] = marked._replace(open=own.open) if own else marked
+        if self._has_flat_regions:
+            manual.mark_scopes(function)
+        if self._explicit:
+            used = {value for op in walk(body) for value in op.operands}.union(body.results)
+            used.update(value for op in walk(body) for region in op.regions for value in region.results)
+            for op in self._explicit:
+                if op.result not in used:  # without users it binds its operand
+                    op.results, op.info = [], op.info._replace(binds_operand=True)
+        return function
+
+    def _ports(self, function: Function) -> tuple[list[Annotation | None], list[Annotation | None]]:
+        def side(index: int, ports: list[Attrs], values: list[Value], locs: list[Any]) -> list[Annotation | None]:
+            found: list[Annotation | None] = []
+            for attrs, leaves, loc in zip(ports, leaf_ranges(function.nesting[index]), locs):
+                try:
+                    found += self._decoder.port_annotations(attrs, [value.type for value in values[leaves]])
+                except ShardpassError as error:
+                    raise error.at(position_of(loc) or position_of(function.loc)) from None
+            return found
+
+        return (
+            side(0, function.argument_attrs, function.body.arguments, function.argument_locs),
+            side(1, function.result_attrs, function.body.results, [function.loc] * len(function.result_attrs)),
+        )
+
+    # Copying
+
+    def _run(self, block: Block, arguments: Sequence[Value], frame: _Frame) -> list[Value]:
+        values, handlers = frame.values, self._handlers
+        values.update(zip(block.arguments, arguments))
+        for op in block.ops:
+            name = op.name
+            handler = handlers.get(f"@{op.attrs.string('call_target_name')}" if name == "stablehlo.custom_call" else name)
+            try:
+                results = (handler or self._plain)(op, [values[operand] for operand in op.operands], frame)
+            except ShardpassError as error:
+                raise error.at(position_of(op.loc)) from None
+            values.update(zip(op.results, results))
+        return [values[result] for result in block.results]
+
+    def _plain(self, op: Op, operands: list[Value], frame: _Frame) -> Sequence[Value]:
+        attrs, name = op.attrs, "stablehlo.constant" if op.name == "sdy.constant" else op.name
+        if attrs not in self._stripped:
+            self._stripped[attrs] = stripped(attrs) if is_annotated(attrs) else None
+        bare = self._stripped[attrs]
+        loc = op.loc if frame.caller is None else self._loc(op, frame)
+        copy = Op(name, operands, [value.type for value in op.results], bare or attrs, (), loc, frame.manual)
+        if op.regions:
+            self._copy_regions(op, copy, frame)
+        frame.ops.append(copy)
+        if bare is None:
+            return copy.results
+        if is_effect(copy) and SHARDING_RULE not in bare:
+            copy.info = self._decoder.device(attrs)
+            copy.manual = manual.joined(copy.manual, self._decoder.manual_axes(attrs))
+        return self._copy(op, copy.results, frame)
+
+    def _copy_regions(self, op: Op, copy: Op, frame: _Frame) -> None:
+        regions = []
+        for source in op.regions:
+            block = Block([Value(argument.type) for argument in source.arguments], terminator=source.terminator)
+            scalar = frame.scalar or op.name not in CONTROL_FLOW
+            inner = _Frame(block.ops, frame.values, frame.manual, frame.caller, scalar)
+            if not scalar and any(not each.results for each in source.ops):
+                inner.values = dict(frame.values)  # a group rebinds its operand, but only inside this region
+            block.results = self._run(source, block.arguments, inner)
+            regions.append(block)
+        copy.regions = tuple(regions)
+        if op.name not in CONTROL_FLOW:
+            self._close_bodies(copy)
+
+    def _close_bodies(self, op: Op) -> None:
+        """Make the bodies self-contained, and share equal ones. They take constants in; other values become operands."""
+        outside = list(dict.fromkeys(value for body in op.regions for value in captures(body)))
+        passed = [value for value in outside if value.op is None or value.op.name != "stablehlo.constant"]
+        if passed:
+            op.operands, op.attrs = [*op.operands, *passed], Attrs({**op.attrs.by_name, CAPTURED: len(passed)})
+        for body in op.regions if outside else ():
+            inside = {value: Value(value.type) for value in passed}
+            body.arguments += inside.values()
+            for value in outside:
+                if value.op is not None and value not in inside:
+                    body.ops.insert(0, Op(value.op.name, (), (value.type,), value.op.attrs))
+                    inside[value] = body.ops[0].result
+            for block in (body, *(r for each in walk(body) if each.name in CONTROL_FLOW for r in each.regions)):
+                block.results = [inside.get(value, value) for value in block.results]
+                for each in block.ops:
+                    each.operands = [inside.get(value, value) for value in each.operands]
+        op.regions = tuple(map(self._shared, op.regions))
+
+    def _shared(self, body: Block) -> Block:
+        number = {value: i for i, value in enumerate((*body.arguments, *(v for op in body.ops for v in op.results)))}
+        ops = ((op.name, op.attrs, op.regions, *map(number.get, uses(op))) for op in body.ops)
+        key = (*ops, len(body.arguments), *(value.type for value in number), *map(number.get, body.results))
+        if key not in self._bodies:
+            for op in body.ops:
+                op.loc = None  # it takes that of whichever op uses the body
+            self._bodies[key] = body
+        return self._bodies[key]
+
+    @staticmethod
+    def _loc(op: Op, frame: _Frame) -> Any:
+        return op.loc if frame.caller is None else ir.Location.callsite(op.loc, [frame.caller], op.loc.context)
+
+    # Constraints
+
+    def _constrain(self, value: Value, constraint: Constraint, op: Op, frame: _Frame) -> Value:
+        if frame.scalar or value.type.opaque:
+            return value
+        annotation = constraint.annotation
+        made = Op(CONSTRAINT, [value], [value.type], NO_ATTRS, (), self._loc(op, frame), frame.manual, constraint)
+        frame.ops.append(made)
+        if annotation is not None:
+            self._stated[made.result] = annotation
+            self._has_flat_regions |= bool(annotation.manual)
+        return made.result
+
+    def _constrain_all(
+        self, values: Sequence[Value], annotations: Sequence[Annotation | None], op: Op, frame: _Frame, **how: Any
+    ) -> list[Value]:
+        return [self._constrain(v, Constraint(a, **how), op, frame) if a else v for v, a in zip(values, annotations)]
+
+    def _annotate(self, op: Op, values: Sequence[Value], frame: _Frame, **how: Any) -> list[Value]:
+        """Apply the op's own shardings to these values."""
+        annotations = self._decoder.annotations(op.attrs, [value.type for value in values])
+        results = self._constrain_all(values, annotations, op, frame, **how)
+        for value, group in zip(results, self._decoder.groups(op.attrs)):
+            if group is not None:
+                self._join(value, group, frame)
+        return results
+
+    def _copy(self, op: Op, operands: Sequence[Value], frame: _Frame) -> Sequence[Value]:
+        return self._annotate(op, operands, frame, binds_operand=True)
+
+    def _constraint(self, op: Op, operands: list[Value], frame: _Frame) -> Sequence[Value]:
+        results = self._annotate(op, operands, frame)
+        if len(results) == 1 and results[0] is not operands[0] and results[0].op is not None:
+            self._explicit.append(results[0].op)
+        return results
+
+    def _reshard(self, op: Op, operands: list[Value], frame: _Frame) -> Sequence[Value]:
+        return self._annotate(op, operands, frame, forward=False, backward=False)
+
+    def _result_sharding(self, op: Op, operands: list[Value], frame: _Frame) -> Sequence[Value]:
+        results = self._annotate(op, operands, frame)
+        self._result_marks.update(zip(results, operands))
+        return results
+
+    def _barrier(self, op: Op, operands: list[Value], frame: _Frame) -> Sequence[Value]:
+        spelled = op.attrs.text("allowed_direction") or frontend(op.attrs, "allowed_direction")
+        forward = "FORWARD" in spelled or spelled.startswith(str(_FORWARD))
+        backward = "BACKWARD" in spelled or spelled.startswith(str(_BACKWARD))
+        # XLA's pair of barriers: nothing flows out of the operand of one, or into the operand of the other.
+        forward, backward = forward or op.title.endswith("BarrierTo"), backward or op.title.endswith("BarrierFrom")
+        barred = [self._constrain(value, Constraint(None, forward, backward), op, frame) for value in operands]
+        return self._copy(op, barred, frame) if "sdy.sharding" in op.attrs else barred
+
+    def _group(self, op: Op, operands: list[Value], frame: _Frame) -> Sequence[Value]:
+        spelled = op.attrs.text("group_id") or frontend(op.attrs, "sharding_group_id")
+        member = frame.values[op.operands[0]] = self._constrain(operands[0], Constraint(), op, frame)
+        self._join(member, Attrs(id=spelled).integer("id"), frame)
+        return [member] * len(op.results)
+
+    @staticmethod
+    def _join(value: Value, group: int, frame: _Frame) -> None:
+        if not frame.scalar and not value.type.opaque:
+            frame.ops.append(Op(CONSTRAINT, [value], (), manual=frame.manual, info=Constraint(group=group)))
+
+    # Calls
+
+    def _call(self, op: Op, operands: list[Value], frame: _Frame) -> Sequence[Value]:
+        name = callee_of(op) or ""
+        if name not in self._functions:  # declared only
+            return self._plain(op, operands, frame)
+        callee = self._functions[name]
+        inputs, outputs = self._ports(callee)
+        inner = _Frame(frame.ops, {}, frame.manual, self._loc(op, frame), frame.scalar)
+        results = self._run(callee.body, self._constrain_all(operands, inputs, op, frame), inner)
+        return self._copy(op, self._constrain_all(results, outputs, op, frame), frame)
+
+    def _named_computation(self, op: Op, operands: list[Value], frame: _Frame) -> Sequence[Value]:
+        inputs, outputs = self._side(op, op.operands, INPUTS), self._side(op, op.results, OUTPUTS)
+        results = self._run(op.regions[0], self._constrain_all(operands, inputs, op, frame), frame)
+        return self._constrain_all(results, outputs, op, frame)
+
+    def _side(self, op: Op, values: Sequence[Value], key: str) -> list[Annotation | None]:
+        return self._decoder.annotations(op.attrs, [value.type for value in values], key)
+
+    # Manual regions
+
+    def _manual_computation(self, op: Op, operands: list[Value], frame: _Frame) -> Sequence[Value]:
+        body = op.regions[0]
+        inputs, outputs = self._side(op, op.operands, INPUTS), self._side(op, op.results, OUTPUTS)
+        inner = replace(frame, manual=manual.joined(frame.manual, self._decoder.manual_axes(op.attrs)))
+        local = [self._enter(v, a.type, s, op, frame) for v, a, s in zip(operands, body.arguments, inputs)]
+        results = self._run(body, local, inner)
+        return [self._leave(v, r.type, s, op, frame) for v, r, s in zip(results, op.results, outputs)]
+
+    def _global_to_local(self, op: Op, operands: list[Value], frame: _Frame) -> Sequence[Value]:
+        self._has_flat_regions = True
+        inputs = self._side(op, op.operands, INPUTS)
+        return [self._enter(v, r.type, s, op, frame) for v, r, s in zip(operands, op.results, inputs)]
+
+    def _local_to_global(self, op: Op, operands: list[Value], frame: _Frame) -> Sequence[Value]:
+        self._has_flat_regions = True
+        outputs = self._side(op, op.results, OUTPUTS)
+        return [self._leave(v, r.type, s, op, frame) for v, r, s in zip(operands, op.results, outputs)]
+
+    def _full_to_shard(self, op: Op, operands: list[Value], frame: _Frame) -> Sequence[Value]:
+        """The operand states the global layout; the op itself, the manual axes."""
+        self._has_flat_regions = True
+        inside = self._decoder.annotations(op.attrs, [op.result.type])[0]
+        outside = self._stated.get(operands[0]) or Annotation.unconstrained(operands[0].type.rank)
+        local = self._enter(operands[0], op.result.type, self._across(outside, inside), op, frame)
+        return self._annotate(op, [local], frame)
+
+    def _shard_to_full(self, op: Op, operands: list[Value], frame: _Frame) -> Sequence[Value]:
+        self._has_flat_regions = True
+        outside = self._decoder.annotations(op.attrs, [op.result.type])[0]
+        outside = outside or Annotation.unconstrained(op.result.type.rank)
+        return [self._leave(operands[0], op.result.type, self._across(outside, self._stated.get(operands[0])), op, frame)]
+
+    def _across(self, outside: Annotation, inside: Annotation | None) -> Annotation:
+        """The outer annotation with the axes that the inner one makes manual: all of them, unless it says otherwise."""
+        axes = inside.manual if inside and inside.manual else self._decoder.devices.grids[0].axes
+        if len(axes) == len(self._decoder.devices.grids[0].axes):
+            axes = self._decoder.devices.free_axes((), (*outside.layout.axes, *outside.layout.partial))
+        return outside._replace(manual=tuple(axis for axis in axes if axis not in outside.manual))
+
+    def _enter(self, value: Value, local: Type, annotation: Annotation | None, op: Op, frame: _Frame) -> Value:
+        if local.opaque:
+            return value
+        whole, boundary = self._edge(annotation, value.type, local, frame)
+        return self._cross(TO_LOCAL, self._constrain(value, whole, op, frame), local, boundary, op, frame)
+
+    def _leave(self, value: Value, type: Type, annotation: Annotation | None, op: Op, frame: _Frame) -> Value:
+        if type.opaque:
+            return value
+        whole, boundary = self._edge(annotation, type, value.type, frame)
+        return self._constrain(self._cross(TO_GLOBAL, value, type, boundary, op, frame), whole, op, frame)
+
+    @staticmethod
+    def _edge(annotation: Annotation | None, whole: Type, local: Type, frame: _Frame) -> tuple[Constraint, Boundary]:
+        if annotation is None:
+            raise ShardpassError("the edge of a manual region needs a sharding for each value")
+        cut = manual.boundary_layout(annotation, whole, local)
+        layout = annotation.layout
+        idle = (axis for axis in annotation.manual if axis not in layout.axes and axis not in layout.partial)
+        outside = annotation._replace(manual=(), replicated=manual.joined(annotation.replicated, idle))
+        return Constraint(outside), Boundary(Annotation.closed(cut)._replace(manual=annotation.manual), frame.manual)
+
+    def _cross(self, name: str, value: Value, type: Type, boundary: Boundary, op: Op, frame: _Frame) -> Value:
+        inside = manual.joined(frame.manual, boundary.annotation.manual)
+        frame.ops.append(Op(name, [value], [type], NO_ATTRS, (), self._loc(op, frame), inside, boundary))
+        return frame.ops[-1].result

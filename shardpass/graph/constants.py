@@ -1,0 +1,102 @@
+"""What is known of values before the program runs."""
+
+from __future__ import annotations
+
+import math
+import operator
+import re
+import struct
+from collections.abc import Callable
+from typing import Any
+
+from shardpass.graph.ops import CONSTRAINT, Block, Op, Value
+from shardpass.graph.types import Scalar
+
+UNKNOWN_TRIPS = 10
+_MAX_DEPTH = 12
+_KEEPS_ELEMENTS = frozenset({"stablehlo.broadcast_in_dim", "stablehlo.reshape", CONSTRAINT})
+_HEX_FLOATS = {"f16": "<e", "f32": "<f", "f64": "<d", "bf16": "<f"}
+_COMPARISONS = {name.upper(): getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")}
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "stablehlo.add": operator.add,
+    "stablehlo.subtract": operator.sub,
+    "stablehlo.multiply": operator.mul,
+    "stablehlo.maximum": max,
+    "stablehlo.minimum": min,
+    "stablehlo.convert": int,
+    "stablehlo.select": lambda condition, yes, no: yes if condition else no,
+}
+
+
+def splat_of(value: Value, depth: int = _MAX_DEPTH) -> Scalar | None:
+    """The real number that every element of the value equals, if that is known. Only integers are computed with."""
+    op = value.op
+    if op is None or not depth:
+        return None
+    if op.name == "stablehlo.constant":
+        if "splat" not in op.attrs.facts:
+            op.attrs.facts["splat"] = _splat_literal(op)
+        known: Scalar | None = op.attrs.facts["splat"]
+        return known
+    if op.name in _KEEPS_ELEMENTS:
+        return splat_of(op.operands[0], depth - 1)
+    compares = op.name == "stablehlo.compare"
+    compute = _COMPARISONS[op.attrs.keyword("comparison_direction")] if compares else _ARITHMETIC.get(op.name)
+    if compute is None or not (compares or value.type.is_integer):
+        return None
+    numbers = []
+    for operand in op.operands:
+        number = splat_of(operand, depth // 2)
+        if not isinstance(number, int):
+            return None
+        numbers.append(number)
+    result: int = compute(*numbers)
+    low, high = value.type.integer_range
+    return result if compares or low <= result <= high else None
+
+
+def _splat_literal(op: Op) -> Scalar | None:
+    type = op.result.type
+    if type.opaque or type.is_quantized or not getattr(op.attrs.by_name["value"], "is_splat", type.size == 1):
+        return None
+    found = re.match(r"dense<\[*\(?([-+.\w]+)(?:,\s*-?0\.0+e\+00\))?\]*>", op.attrs.text("value"))
+    if found is None:
+        return None
+    text = found[1]
+    if not text.startswith("0x"):
+        return text == "true" if type.is_bool else int(text) if type.is_integer else float(text)
+    code = _HEX_FLOATS.get(type.element)
+    if code is None:
+        return None
+    bits = int(text, 16) << (16 if type.element == "bf16" else 0)
+    number: float = struct.unpack(code, bits.to_bytes(struct.calcsize(code), "little"))[0]
+    return None if math.isnan(number) else number
+
+
+def combiner_of(body: Block) -> str | None:
+    """The name, such as `add`, of the one op that a body applies to its two arguments."""
+    if len(body.ops) != 1 or len(body.arguments) != 2:
+        return None
+    op = body.ops[0]
+    if body.results != op.results or len(op.operands) != 2 or set(op.operands) != set(body.arguments):
+        return None
+    name = op.name.removeprefix("stablehlo.")
+    return name if name in ("add", "multiply", "maximum", "minimum", "and", "or") else None
+
+
+def trip_count(loop: Op) -> int:
+    """How often a counted loop runs; UNKNOWN_TRIPS for any other."""
+    condition, body = loop.regions
+    test = condition.results[0].op
+    if test is None or test.name != "stablehlo.compare" or test.operands[0] not in condition.arguments:
+        return UNKNOWN_TRIPS
+    index = condition.arguments.index(test.operands[0])
+    update, bound = body.results[index].op, test.operands[1]
+    if update is None or update.name != "stablehlo.add" or body.arguments[index] not in update.operands:
+        return UNKNOWN_TRIPS
+    step = splat_of(update.operands[update.operands[0] is body.arguments[index]])
+    start, stop = splat_of(loop.operands[index]), splat_of(bound)
+    reach = {"LT": 0, "GT": 0, "NE": 0, "LE": 1, "GE": -1}.get(test.attrs.keyword("comparison_direction"))
+    if not (isinstance(start, int) and isinstance(stop, int) and isinstance(step, int) and step) or reach is None:
+        return UNKNOWN_TRIPS
+    return max(0, -((start - stop - reach) // step))

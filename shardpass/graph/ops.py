@@ -1,0 +1,193 @@
+"""Values, ops, blocks and functions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from shardpass.graph.attrs import NO_ATTRS, Attrs
+from shardpass.graph.types import Type
+from shardpass.layout import Annotation, Axes
+
+# Ops whose regions are part of the program around them. All other regions are scalar bodies.
+WHILE = "stablehlo.while"
+BRANCHES = frozenset({"stablehlo.case", "stablehlo.if"})
+CONTROL_FLOW = BRANCHES | {WHILE}
+BARRIER = "stablehlo.optimization_barrier"
+
+# What is left of the annotations after import. `Op.info` has their content.
+CONSTRAINT = "sdy.sharding_constraint"
+TO_LOCAL, TO_GLOBAL = "shardpass.to_local", "shardpass.to_global"
+SHARDING_RULE = "sdy.sharding_rule"  # the attribute of a custom call that states its factors
+
+COLLECTIVES = frozenset(
+    f"stablehlo.{name}"
+    for name in ("all_gather", "all_reduce", "all_to_all", "reduce_scatter", "collective_permute", "collective_broadcast")
+)
+_EFFECTS = frozenset(f"stablehlo.{name}" for name in ("infeed", "outfeed", "send", "recv", "rng"))
+_KNOWN_DIALECTS = ("stablehlo.", "chlo.", "mhlo.", "sdy.", "shardpass.", "shape.", "tensor.", "arith.")
+
+# Keys in `Op.attrs` that only the writer reads.
+TUPLES = "shardpass.tuples"  # the Nesting of the operands and of the results
+CAPTURED = "shardpass.captured"  # how many trailing operands are values that the bodies use from outside
+
+# Tuples are flattened on reading. A nesting is None for a leaf, and a tuple of nestings for a tuple.
+Nesting = tuple["Nesting", ...] | None
+
+
+class Value:
+    __slots__ = ("op", "type")
+
+    def __init__(self, type: Type, op: Op | None = None) -> None:
+        self.type, self.op = type, op
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.type.shape
+
+
+class Op:
+    """`manual` lists the axes along which the op is already per-device code. `loc` is an `ir.Location`."""
+
+    __slots__ = ("attrs", "info", "loc", "manual", "name", "operands", "regions", "results")
+
+    def __init__(
+        self,
+        name: str,
+        operands: Sequence[Value],
+        types: Iterable[Type],
+        attrs: Attrs = NO_ATTRS,
+        regions: tuple[Block, ...] = (),
+        loc: Any = None,
+        manual: Axes = (),
+        info: Any = None,
+    ) -> None:
+        self.name, self.operands, self.attrs, self.regions = name, operands, attrs, regions
+        self.loc, self.manual, self.info = loc, manual, info
+        self.results = [Value(type, self) for type in types]
+
+    @property
+    def result(self) -> Value:
+        return self.results[0]
+
+    @property
+    def title(self) -> str:
+        """The op as messages name it."""
+        target = self.attrs.string("call_target_name")
+        return f"{self.name} @{target}" if target else self.name
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    """A region's one block; `results` are its terminator's operands. Scalar bodies are shared and never changed."""
+
+    arguments: list[Value] = field(default_factory=list)
+    ops: list[Op] = field(default_factory=list)
+    results: list[Value] = field(default_factory=list)
+    terminator: str = "stablehlo.return"
+
+
+class Constraint(NamedTuple):
+    """An identity that says something of layouts. Shardings pass it only in the directions allowed."""
+
+    annotation: Annotation | None = None
+    forward: bool = True
+    backward: bool = True
+    group: int | None = None
+    binds_operand: bool = False  # it stood on the op that makes the operand, not between that op and its users
+
+
+class Boundary(NamedTuple):
+    """The edge of a manual region: `annotation` has the global value's manual axes; `outer` was manual already."""
+
+    annotation: Annotation
+    outer: Axes
+
+
+@dataclass(eq=False, slots=True)
+class Function:
+    """An entry point. Annotations are per leaf of the signature; attribute dictionaries per argument and result."""
+
+    name: str
+    body: Block
+    attrs: Attrs
+    argument_attrs: list[Attrs]
+    result_attrs: list[Attrs]
+    nesting: tuple[tuple[Nesting, ...], tuple[Nesting, ...]]
+    loc: Any
+    argument_locs: list[Any]
+    return_loc: Any
+    argument_annotations: list[Annotation | None] = field(default_factory=list)
+    result_annotations: list[Annotation | None] = field(default_factory=list)
+
+    @property
+    def annotations(self) -> list[Annotation | None]:
+        return self.argument_annotations + self.result_annotations
+
+
+def making(results: Sequence[Value], name: str, operands: Sequence[Value], like: Op, info: Any = None) -> Op:
+    """An op that stands in for those that make `results`, at the place of `like`. The values still name the originals."""
+    op = Op(name, operands, (), NO_ATTRS, (), like.loc, like.manual, info)
+    op.results = list(results)
+    return op
+
+
+def leaf_ranges(nestings: Iterable[Nesting]) -> list[slice]:
+    """Where the leaves of each argument or result lie among those of all."""
+    ranges, start = [], 0
+    for nesting in nestings:
+        inner = [slice(1)] if nesting is None else leaf_ranges(nesting)
+        ranges.append(slice(start, start := start + (inner[-1].stop if inner else 0)))
+    return ranges
+
+
+def walk(block: Block) -> Iterator[Op]:
+    """The ops of a block and of the control flow in it, each after its regions."""
+    for op in block.ops:
+        if op.name in CONTROL_FLOW:
+            for region in op.regions:
+                yield from walk(region)
+        yield op
+
+
+def uses(op: Op) -> Sequence[Value]:
+    """An op's operands, and the values that its control-flow regions read from outside."""
+    if op.name not in CONTROL_FLOW:
+        return op.operands
+    found = dict.fromkeys(op.operands)
+    for region in op.regions:
+        found.update(dict.fromkeys(captures(region)))
+    return list(found)
+
+
+def captures(block: Block) -> list[Value]:
+    own = {*block.arguments, *(value for op in block.ops for value in op.results)}
+    read = [*(value for op in block.ops for value in uses(op)), *block.results]
+    return [value for value in dict.fromkeys(read) if value not in own]
+
+
+def is_effect(op: Op) -> bool:
+    """Whether running the op twice, or not at all, can be told from running it once."""
+    return op.name in _EFFECTS or ("has_side_effect" in op.attrs.by_name and op.attrs.flag("has_side_effect"))
+
+
+def is_pure(op: Op) -> bool:
+    if op.name in CONTROL_FLOW:
+        return all(is_pure(inner) for region in op.regions for inner in region.ops)
+    return not is_effect(op) and op.name.startswith(_KNOWN_DIALECTS)
+
+
+def remove_dead_ops(block: Block, live: set[Value] | None = None) -> None:
+    """A constraint without a result stays: it steers propagation."""
+    live = set() if live is None else live
+    live.update(block.results)
+    kept = []
+    for op in reversed(block.ops):
+        if not live.isdisjoint(op.results) or not op.results and op.name == CONSTRAINT or not is_pure(op):  # noqa: RUF021
+            if op.name in CONTROL_FLOW:
+                for region in op.regions:
+                    remove_dead_ops(region, live)
+            live.update(op.operands)
+            kept.append(op)
+    block.ops = kept[::-1]

@@ -1,0 +1,74 @@
+"""Cleans a function up before layouts are chosen, so that nothing is paid for twice or for nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from shardpass.graph.builder import Builder
+from shardpass.graph.ops import BARRIER, CONSTRAINT, CONTROL_FLOW, WHILE, Block, Op, Value, is_pure, remove_dead_ops
+
+# Builds other ops for one op, whose operands are already simplified, and gives its new results; or gives None.
+Rewrite = Callable[[Builder, Op], Sequence[Value] | None]
+
+
+def simplify(block: Block, rewrite_for: Callable[[str], Rewrite | None]) -> None:
+    """Merge equal ops, let loops read their invariants from outside, apply the rewrites, and drop dead ops."""
+    _Simplifier(rewrite_for).run(block, {})
+    remove_dead_ops(block)
+
+
+class _Simplifier:
+    def __init__(self, rewrite_for: Callable[[str], Rewrite | None]) -> None:
+        self._rewrite_for = rewrite_for
+        self._rewrites: dict[str, Rewrite | None] = {}
+        self._replaced: dict[Value, Value] = {}
+
+    def run(self, block: Block, known: dict[tuple[object, ...], list[Value]]) -> None:
+        """Ops merge only within a block: moving one out of a branch or a loop could cost time or memory."""
+        pending, block.ops = block.ops, []
+        for op in pending:
+            self._add(op, block.ops, known)
+        block.results = [self._replaced.get(value, value) for value in block.results]
+
+    def _add(self, op: Op, ops: list[Op], known: dict[tuple[object, ...], list[Value]], rewrite: bool = True) -> None:
+        replaced, name = self._replaced, op.name
+        op.operands = [replaced.get(value, value) for value in op.operands]
+        if name in CONTROL_FLOW:
+            if name == WHILE:
+                self._lift_invariants(op)
+            for region in op.regions:
+                self.run(region, {})
+            ops.append(op)
+            return
+        if name not in self._rewrites:
+            self._rewrites[name] = self._rewrite_for(name)
+        if rewrite and (rewriter := self._rewrites[name]):
+            b = Builder()
+            b.loc = op.loc
+            if (results := rewriter(b, op)) is not None:
+                for made in b.ops:
+                    made.manual = op.manual
+                    self._add(made, ops, known, rewrite=made.name != name)
+                replaced.update(zip(op.results, [replaced.get(value, value) for value in results]))
+                return
+        key = (name, op.attrs, op.regions, op.manual, op.info, *op.operands, *[value.type for value in op.results])
+        earlier = known.get(key)
+        if earlier is not None:
+            replaced.update(zip(op.results, earlier))
+            return
+        ops.append(op)
+        # Two open constraints on one value may end up with different layouts.
+        is_open = name == CONSTRAINT and (op.info.annotation is None or any(op.info.annotation.open))
+        if not is_open and name != BARRIER and is_pure(op):
+            known[key] = op.results
+
+    def _lift_invariants(self, loop: Op) -> None:
+        condition, body = loop.regions
+        carried = [i for i, value in enumerate(body.results) if value is not body.arguments[i]]
+        for i, initial in enumerate(loop.operands):
+            if body.results[i] is body.arguments[i]:
+                self._replaced.update(dict.fromkeys((condition.arguments[i], body.arguments[i], loop.results[i]), initial))
+        loop.operands, loop.results, condition.arguments, body.arguments, body.results = (
+            [values[i] for i in carried]
+            for values in (loop.operands, loop.results, condition.arguments, body.arguments, body.results)
+        )

@@ -1,0 +1,131 @@
+"""Turns the graph back into MLIR."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from jaxlib.mlir import ir
+
+from shardpass.graph.attrs import Attrs
+from shardpass.graph.ops import CAPTURED, COLLECTIVES, TUPLES, Block, Function, Nesting, Op, Value
+from shardpass.graph.types import Type
+
+
+class Writer:
+    """Use it with the module's context entered. Every collective with a channel gets one of its own."""
+
+    def __init__(self, first_channel: int = 1) -> None:
+        self._types: dict[Type, ir.Type] = {}
+        self._attrs: dict[Attrs, dict[str, ir.Attribute]] = {}
+        self._values: dict[Value, Any] = {}
+        self._channel = first_channel
+
+    def attributes(self, attrs: Attrs) -> dict[str, ir.Attribute]:
+        found = self._attrs.get(attrs)
+        if found is None:
+            found = self._attrs[attrs] = {
+                name: ir.Attribute.parse(value) if isinstance(value, str) else value
+                for name, value in attrs.items
+                if name not in (TUPLES, CAPTURED)
+            }
+        return found
+
+    def function(self, function: Function, ip: ir.InsertionPoint) -> None:
+        body, (argument_nesting, result_nesting) = function.body, function.nesting
+        inputs = self._nested_types(argument_nesting, iter(body.arguments))
+        outputs = self._nested_types(result_nesting, iter(body.results))
+        attributes = {**self.attributes(function.attrs)}
+        attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(inputs, outputs))
+        for key, ports in (("arg_attrs", function.argument_attrs), ("res_attrs", function.result_attrs)):
+            if any(port.items for port in ports):
+                attributes[key] = ir.ArrayAttr.get([ir.DictAttr.get(self.attributes(port)) for port in ports])
+        op = ir.Operation.create("func.func", attributes=attributes, regions=1, loc=function.loc, ip=ip)
+        target = op.regions[0].blocks.append(*inputs, arg_locs=function.argument_locs)
+        inside = ir.InsertionPoint(target)
+        self._values.update(zip(body.arguments, _unpack(target.arguments, function.loc, inside)))
+        self._ops(body.ops, inside, function.loc)
+        results = _pack(result_nesting, (self._values[value] for value in body.results), function.return_loc, inside)
+        ir.Operation.create("func.return", operands=results, loc=function.return_loc, ip=inside)
+        self._values.clear()
+
+    def _type(self, type: Type) -> ir.Type:
+        found = self._types.get(type)
+        if found is None:
+            found = self._types[type] = ir.Type.parse(repr(type))
+        return found
+
+    def _nested_types(self, nestings: Iterable[Nesting], leaves: Iterator[Value]) -> list[ir.Type]:
+        return [
+            self._type(next(leaves).type) if inner is None else ir.TupleType.get_tuple(self._nested_types(inner, leaves))
+            for inner in nestings
+        ]
+
+    def _ops(self, ops: Sequence[Op], ip: ir.InsertionPoint, outer_loc: Any) -> None:
+        values, types, known_attrs, create = self._values, self._types, self._attrs, ir.Operation.create
+        for op in ops:
+            loc, attrs = op.loc or outer_loc, op.attrs
+            operands = [values[value] for value in op.operands]
+            attributes = known_attrs.get(attrs)
+            if attributes is None:
+                attributes = self.attributes(attrs)
+            if op.regions or TUPLES in attrs.by_name or op.name in COLLECTIVES or len(op.results) != 1:
+                values.update(zip(op.results, self._general_op(op, operands, attributes, loc, ip)))
+            else:
+                result = op.results[0]
+                type = types.get(result.type) or self._type(result.type)
+                values[result] = create(op.name, [type], operands, attributes, None, 0, loc, ip).result
+
+    def _general_op(
+        self, op: Op, operands: list[Any], attributes: dict[str, ir.Attribute], loc: Any, ip: ir.InsertionPoint
+    ) -> Iterable[Any]:
+        own = len(operands) - op.attrs.by_name.get(CAPTURED, 0)
+        operands, captured = operands[:own], operands[own:]
+        if op.name in COLLECTIVES and op.attrs.field("channel_handle", "handle") > (0,):
+            kind = op.attrs.field("channel_handle", "type")[0]
+            handle = ir.Attribute.parse(f"#stablehlo.channel_handle<handle = {self._channel}, type = {kind}>")
+            attributes = {**attributes, "channel_handle": handle}
+            self._channel += 1
+        tuples = op.attrs.by_name.get(TUPLES)
+        if tuples:
+            operands, types = _pack(tuples[0], iter(operands), loc, ip), self._nested_types(tuples[1], iter(op.results))
+        else:
+            types = [self._type(value.type) for value in op.results]
+        made = ir.Operation.create(op.name, types, operands, attributes, None, len(op.regions), loc, ip)
+        for region, block in zip(made.regions, op.regions):
+            self._block(region, block, captured, loc)
+        return _unpack(made.results, loc, ip) if tuples else made.results
+
+    def _block(self, region: Any, block: Block, captured: list[Any], loc: Any) -> None:
+        types = [self._type(value.type) for value in block.arguments[: len(block.arguments) - len(captured)]]
+        target = region.blocks.append(*types, arg_locs=[loc] * len(types))
+        self._values.update(zip(block.arguments, [*target.arguments, *captured]))
+        ip = ir.InsertionPoint(target)
+        self._ops(block.ops, ip, loc)
+        ir.Operation.create(block.terminator, None, [self._values[v] for v in block.results], None, None, 0, loc, ip)
+
+
+def _pack(nestings: Iterable[Nesting], leaves: Iterator[Any], loc: Any, ip: ir.InsertionPoint) -> list[Any]:
+    packed = []
+    for nesting in nestings:
+        if nesting is None:
+            packed.append(next(leaves))
+        else:
+            parts = _pack(nesting, leaves, loc, ip)
+            type = ir.TupleType.get_tuple([part.type for part in parts])
+            packed.append(ir.Operation.create("stablehlo.tuple", [type], parts, loc=loc, ip=ip).result)
+    return packed
+
+
+def _unpack(values: Iterable[Any], loc: Any, ip: ir.InsertionPoint) -> list[Any]:
+    leaves = []
+    for value in values:
+        if isinstance(value.type, ir.TupleType):
+            for i in range(value.type.num_types):
+                index = {"index": ir.Attribute.parse(f"{i} : i32")}
+                types = [value.type.get_type(i)]
+                part = ir.Operation.create("stablehlo.get_tuple_element", types, [value], index, loc=loc, ip=ip)
+                leaves += _unpack(part.results, loc, ip)
+        else:
+            leaves.append(value)
+    return leaves

@@ -1,0 +1,149 @@
+"""Where the elements of a tensor lie: prime axes of the device space, assigned to dimensions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, NamedTuple
+
+from shardpass.interning import Interned
+
+if TYPE_CHECKING:
+    from shardpass.devices import Grid
+    from shardpass.sharding import AxisRef
+
+
+class Axis:
+    """One digit, of prime `size`, of a device's position in a grid. A mesh axis is a run of these.
+
+    `clash` has the `bit` of every axis that cannot be used beside this one: itself, and those of other grids.
+    """
+
+    __slots__ = ("bit", "clash", "grid", "ref", "size", "stride")
+    bit: int
+    clash: int
+    ref: AxisRef
+
+    def __init__(self, grid: Grid, stride: int, size: int) -> None:
+        self.grid, self.stride, self.size = grid, stride, size
+
+    def __lt__(self, other: Axis) -> bool:
+        return self.bit < other.bit
+
+    def __repr__(self) -> str:
+        return f"{self.ref.name}:({self.ref.pre_size}){self.size}"
+
+
+Axes = tuple[Axis, ...]
+Shape = tuple[int, ...]
+
+
+def count(axes: Iterable[Axis]) -> int:
+    """How many coordinates the axes have together."""
+    total = 1
+    for axis in axes:
+        total *= axis.size
+    return total
+
+
+def clashes(axes: Iterable[Axis]) -> int:
+    """The bits of all axes that cannot be used beside these."""
+    mask = 0
+    for axis in axes:
+        mask |= axis.clash
+    return mask
+
+
+def common_prefix(a: Axes, b: Axes) -> Axes:
+    for i, (x, y) in enumerate(zip(a, b)):
+        if x is not y:
+            return a[:i]
+    return a if len(a) <= len(b) else b
+
+
+def dividing_prefix(axes: Axes, size: int) -> Axes:
+    """The longest prefix that splits `size` evenly."""
+    for i, axis in enumerate(axes):
+        if size % axis.size:
+            return axes[:i]
+        size //= axis.size
+    return axes
+
+
+def tile_size(size: int, axes: Axes) -> int:
+    return -(-size // count(axes))
+
+
+class Layout(Interned):
+    """The axes that split each dimension, major first. Tiles are padded at the end, with garbage.
+
+    Along the `partial` axes devices hold terms, which the op named by `combiner` has yet to combine.
+    """
+
+    __slots__ = ("dims", "partial", "combiner", "tiles", "order")  # noqa: RUF023
+    dims: tuple[Axes, ...]
+    partial: Axes
+    combiner: str
+    tiles: int
+    order: tuple[object, ...]  # sorts layouts alike in every run
+
+    def __new__(cls, dims: Iterable[Axes], partial: Iterable[Axis] = (), combiner: str = "add") -> Layout:
+        partial = tuple(sorted(partial))
+        return cls._intern(tuple(dims), partial, combiner if partial else "add")
+
+    def _derive(self) -> None:
+        self.tiles = count(self.axes)
+        self.order = (self.tiles, [[axis.bit for axis in axes] for axes in (*self.dims, self.partial)], self.combiner)
+
+    @staticmethod
+    def replicated(rank: int) -> Layout:
+        return Layout(((),) * rank)
+
+    @property
+    def axes(self) -> Axes:
+        return tuple(axis for axes in self.dims for axis in axes)
+
+    def reduced(self) -> Layout:
+        return Layout(self.dims) if self.partial else self
+
+    def with_dim(self, dim: int, axes: Axes) -> Layout:
+        return Layout((*self.dims[:dim], axes, *self.dims[dim + 1 :]), self.partial, self.combiner)
+
+    def local_shape(self, shape: Shape) -> Shape:
+        return tuple(map(tile_size, shape, self.dims)) if self.tiles > 1 else shape
+
+    def __repr__(self) -> str:
+        return f"{[list(axes) for axes in self.dims]}" + (f" {self.combiner}{list(self.partial)}" if self.partial else "")
+
+
+class Annotation(NamedTuple):
+    """What a user asks of one value's layout."""
+
+    layout: Layout
+    open: tuple[bool, ...]
+    priorities: tuple[int, ...]
+    replicated: Axes = ()
+    device: int | None = None  # a maximal sharding: only this device's copy counts
+    manual: Axes = ()
+
+    @staticmethod
+    def closed(layout: Layout) -> Annotation:
+        return Annotation(layout, (False,) * len(layout.dims), (0,) * len(layout.dims))
+
+    @staticmethod
+    def unconstrained(rank: int) -> Annotation:
+        return Annotation(Layout.replicated(rank), (True,) * rank, (0,) * rank)
+
+    def nearest(self, layout: Layout, even_in: Shape | None = None) -> Layout:
+        """The allowed layout most like `layout`. Given a shape, open dimensions grow only while they divide it."""
+        own = self.layout
+        taken = clashes((*own.axes, *own.partial, *self.replicated))
+        dims = list(own.dims)
+        for dim, (axes, wished) in enumerate(zip(own.dims, layout.dims)):
+            if even_in is not None:
+                wished = dividing_prefix(wished, even_in[dim]) if even_in[dim] else ()
+            if self.open[dim] and wished[: len(axes)] == axes:
+                for axis in wished[len(axes) :]:
+                    if axis.bit & taken:
+                        break
+                    dims[dim] += (axis,)
+        return Layout(dims, own.partial)

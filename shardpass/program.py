@@ -1,0 +1,166 @@
+"""The state that passes work on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from jaxlib.mlir import ir
+
+from shardpass.annotations.importer import import_module
+from shardpass.cost import CostModel, Costs
+from shardpass.errors import Remark, ShardpassError
+from shardpass.graph.attrs import Attrs, quoted
+from shardpass.graph.module import Graph, write
+from shardpass.graph.ops import Function, leaf_ranges
+from shardpass.graph.types import Type
+from shardpass.layout import Annotation, Layout
+from shardpass.notation import hlo
+from shardpass.sharding import Sharding
+from shardpass.solve.fusion import fuse
+from shardpass.solve.lowering import Lowering
+from shardpass.solve.problem import Node, Problem, Signatures
+from shardpass.solve.propagation import propagate
+from shardpass.solve.seed import seed
+from shardpass.spmd.accounting import costs
+from shardpass.spmd.builder import Target
+
+PARAMETER_SHARDINGS, OUTPUT_SHARDING = "mhlo.spmd_parameters_shardings", "mhlo.spmd_output_sharding"
+
+
+class Program:
+    """A module, as MLIR or as a graph. Asking for one form converts from the other, so any pass can follow any.
+
+    After partitioning, `per_device` and `solved` keep the graph and the decisions behind it, for costs and explanations.
+    """
+
+    argument_shardings: tuple[Sharding, ...] = ()
+    result_shardings: tuple[Sharding, ...] = ()
+    argument_types: tuple[Type, ...] = ()
+    result_types: tuple[Type, ...] = ()
+    num_partitions = 1
+
+    def __init__(self, module: ir.Module, *, cost_model: CostModel | None = None) -> None:
+        self.cost_model = cost_model or CostModel()
+        self.remarks: list[Remark] = []
+        self.per_device: Graph | None = None
+        self.solved: list[Problem] = []
+        self._module = module
+        self._graph: Graph | None = None
+        self._problems: list[Problem] = []
+
+    @property
+    def module(self) -> ir.Module:
+        self.module = self.snapshot()
+        return self._module
+
+    @module.setter
+    def module(self, module: ir.Module) -> None:
+        self._module, self._graph, self._problems = module, None, []
+
+    def snapshot(self) -> ir.Module:
+        """The current state as MLIR, without leaving the graph."""
+        graph = self._graph
+        if graph is None:
+            return self._module
+        if graph is self.per_device:
+            return write(graph)
+        from shardpass.annotations.exporter import export
+
+        layouts = {value: edge.made for problem in self._problems for value, edge in problem.edges.items()}
+        return export(graph, layouts, [[node.strategy.layouts[0] for node in each.results] for each in self._problems])
+
+    def import_shardings(
+        self,
+        num_partitions: int | None = None,
+        open_arguments: Sequence[bool] = (True,),
+        open_results: Sequence[bool] = (True,),
+    ) -> Graph:
+        self._graph = import_module(self.module, num_partitions, open_arguments, open_results)
+        return self._graph
+
+    def graph(self) -> Graph:
+        """The graph, to be changed: layouts that were chosen for it are dropped."""
+        self._problems = []
+        return self._graph or self.import_shardings()
+
+    def per_device_graph(self) -> Graph:
+        """The graph of a module that is partitioned, by us just now or before it was read."""
+        self.per_device = self.graph()
+        if OUTPUT_SHARDING not in self.per_device.attrs:
+            raise ShardpassError(f"this pass works on a partitioned module, which has {OUTPUT_SHARDING}; partition first")
+        return self.per_device
+
+    def problems(self) -> list[Problem]:
+        """Each function's ops with their strategies, which are the propagated ones until a pass improves them."""
+        if not self._problems:
+            graph = self.graph()
+            if PARAMETER_SHARDINGS in graph.attrs and OUTPUT_SHARDING in graph.attrs and graph.devices.size > 1:
+                raise ShardpassError(f"the module is partitioned already: it has {OUTPUT_SHARDING} and no annotations")
+            signatures = Signatures(Target(graph.devices, self.cost_model))
+            self._problems = [_propagated(function, signatures) for function in graph.functions]
+        return self._problems
+
+    def partition(self, per_axis_collectives: bool = False) -> None:
+        problems = self.solved = self.problems()
+        graph, signatures = self.graph(), problems[0].signatures
+        if per_axis_collectives:
+            signatures.target.per_axis_collectives = True
+            for signature in signatures.known.values():
+                signature.forget_code()
+        functions = []
+        for problem in problems:
+            lowering = Lowering(problem)
+            function = lowering.function()
+            self.remarks += lowering.remarks
+            # The module's attributes describe the first function; each of the others has its own.
+            functions.append(replace(function, attrs=_with_boundary(function.attrs, problem)) if functions else function)
+        main = problems[0]
+        self._graph = self.per_device = replace(graph, functions=functions, attrs=_with_boundary(graph.attrs, main))
+        self.num_partitions = graph.devices.size
+        self.argument_shardings, self.result_shardings = _shardings(main, main.arguments), _shardings(main, main.results)
+        self.argument_types = tuple(node.op.result.type for node in main.arguments)
+        self.result_types = tuple(node.op.result.type for node in main.results)
+
+    def costs(self) -> Costs:
+        graph = self.per_device or self.graph()
+        return costs(graph.functions[0].body, graph.devices)
+
+
+def _propagated(function: Function, signatures: Signatures) -> Problem:
+    problem = Problem(function, signatures)
+    propagate(problem)
+    layouts = {value: edge.layout for value, edge in problem.edges.items()}
+    if (fused := fuse(function, layouts)) is not function:
+        results = [layouts[node.op.result] for node in problem.results]
+        problem = Problem(fused, signatures)
+        layouts.update(zip((node.op.result for node in problem.results), results))
+        for value, edge in problem.edges.items():
+            edge.layout = layouts.get(value) or Layout.replicated(value.type.rank)
+    seed(problem)
+    return problem
+
+
+def _shardings(problem: Problem, ports: Sequence[Node]) -> tuple[Sharding, ...]:
+    known: dict[tuple[object, object], Sharding] = {}
+    for node in ports:
+        if (key := (node.strategy, node.op.info)) not in known:
+            chosen, stated = Annotation.closed(node.strategy.layouts[0]), node.op.info
+            chosen = chosen._replace(device=stated.device, manual=stated.manual) if stated else chosen
+            known[key] = problem.signatures.target.devices.sharding(chosen)
+    return tuple(known[node.strategy, node.op.info] for node in ports)
+
+
+def _with_boundary(attrs: Attrs, problem: Problem) -> Attrs:
+    """The attributes that say how a function's arguments and results are sharded."""
+    inputs, outputs = _shardings(problem, problem.arguments), _shardings(problem, problem.results)
+    spelled = {id(each): hlo.format(each) for each in {id(s): s for s in (*inputs, *outputs)}.values()}
+
+    def attribute(shardings: Sequence[Sharding], is_tuple: bool) -> str:
+        leaves = ", ".join(spelled[id(sharding)] for sharding in shardings)
+        return quoted(f"{{{leaves}}}" if is_tuple else leaves)
+
+    arguments, results = problem.function.nesting
+    listed = (attribute(inputs[span], inner is not None) for inner, span in zip(arguments, leaf_ranges(arguments)))
+    output = attribute(outputs, results != (None,))
+    return attrs.replace(**{PARAMETER_SHARDINGS: f"[{', '.join(listed)}]", OUTPUT_SHARDING: output})

@@ -1,0 +1,37 @@
+"""Ops with effects. They happen once, on one device, which hands the results to the others."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from shardpass.graph.builder import Builder
+from shardpass.graph.ops import Op, Value
+from shardpass.graph.types import TOKEN
+from shardpass.rules.registry import replicated, rule
+from shardpass.rules.rule import Rule
+from shardpass.rules.site import Site
+
+
+@rule("infeed", "outfeed", "send", "recv", "rng")
+def run_once(op: Op) -> Rule:
+    """Runs once, on whole operands: on the device of its maximal sharding, else on the first."""
+    return replace(replicated(op), lower=_lower, once=True)
+
+
+def _lower(site: Site) -> Sequence[Value]:
+    b, op = site.b, site.op
+    axes = b.target.devices.free_axes(op.manual)
+    if not axes:
+        return site.same()
+    chosen = b.is_first(axes) if op.manual else b.compare("EQ", b.device_id(), op.info or 0)
+    tokens = [value for value in site.operands if value.type is TOKEN]
+
+    def idle(inner: Builder) -> list[Value]:
+        def token() -> Value:
+            return tokens[0] if tokens else inner.op("after_all", (), TOKEN)
+
+        return [token() if type.opaque else inner.constant(-0.0, type) for type in site.types]
+
+    running = b.body((), lambda inner: replace(site, b=inner).same())
+    return b.emit("stablehlo.if", (chosen,), site.types, regions=(running, b.body((), idle)))

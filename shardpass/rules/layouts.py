@@ -1,0 +1,75 @@
+"""Identities: constraints, the edges of manual regions, and the values that control flow passes along."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from shardpass.graph.ops import CONSTRAINT, TO_GLOBAL, TO_LOCAL, Constraint, Op, Value
+from shardpass.layout import Annotation, count
+from shardpass.rules.registry import rule
+from shardpass.rules.rule import Dim, Flow, Parallel, Pinned, Rule, parallel, unrelated
+from shardpass.rules.site import Site
+
+# Stand-ins that the problem is built from; no graph has them.
+PORT = "shardpass.port"  # an argument or result of a function; `info` is its annotation
+PASSED = "shardpass.passed"  # one value that a loop carries, branches return or a barrier holds; `info` allows sums
+NEEDED = "shardpass.needed"  # a scalar that must be whole on every device
+
+_FLOWS = {
+    (True, True): Flow.FIRST,
+    (True, False): Flow.FORWARD_ONLY,
+    (False, True): Flow.BACKWARD_ONLY,
+    (False, False): Flow.NEVER,
+}
+
+
+def _identity(site: Site) -> Sequence[Value]:
+    return site.operands
+
+
+@rule(CONSTRAINT)
+def constraint(op: Op) -> Rule:
+    """The value has the stated layout here; open dimensions may be split further."""
+    stated: Constraint = op.info
+    type, annotation = op.operands[0].type, stated.annotation
+    dims = parallel(type.shape)
+    if annotation and type.rank and annotation._replace(manual=()) == Annotation.unconstrained(type.rank):
+        annotation = None
+    linear = [{0}] if annotation is None else []
+    flow = _FLOWS[stated.forward, stated.backward]
+    return Rule([dims], [dims], lower=_identity, flow=flow, linear=linear, annotation=annotation)
+
+
+@rule(PORT)
+def port(op: Op) -> Rule:
+    """Keeps its annotation. What is added to it divides evenly, and it is never spread over fewer devices."""
+    type = op.result.type
+    dims = parallel(type.shape)
+    annotation = op.info or Annotation.unconstrained(type.rank)
+    return Rule([dims] * len(op.operands), [dims], lower=_identity, flow=Flow.FIRST, annotation=annotation, flops=1e-9)
+
+
+@rule(PASSED)
+def passed(op: Op) -> Rule:
+    """Has one layout, which is chosen freely."""
+    type = op.operands[0].type
+    dims = parallel(type.shape)
+    linear = [range(len(op.operands))] if op.info and type.identity("add") is not None else []
+    return Rule([dims] * len(op.operands), [dims] * len(op.results), flow=Flow.FIRST, linear=linear)
+
+
+@rule(NEEDED)
+def needed(op: Op) -> Rule:
+    """Is replicated."""
+    return Rule(unrelated(op.operands), [])
+
+
+@rule(TO_LOCAL, TO_GLOBAL)
+def boundary(op: Op) -> Rule:
+    """The manual axes cut the global value into the local ones; the other axes may split both."""
+    entering, layout = op.name == TO_LOCAL, op.info.annotation.layout
+    local = [Parallel(size) for size in (op.result if entering else op.operands[0]).shape]
+    whole: list[Dim] = [(Pinned(count(axes), axes), rest) if axes else rest for axes, rest in zip(layout.dims, local)]
+    if entering:
+        return Rule([whole], [local], lower=_identity, flow=Flow.FIRST, unreduced=(layout.partial, ()))
+    return Rule([local], [whole], lower=_identity, flow=Flow.FIRST, unreduced=((), layout.partial))

@@ -1,0 +1,73 @@
+"""Reductions over whole dimensions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from shardpass.graph.builder import Builder
+from shardpass.graph.constants import combiner_of
+from shardpass.graph.ops import Block, Op, Value
+from shardpass.layout import Axes, count
+from shardpass.rules.registry import rule
+from shardpass.rules.rule import Factor, Moved, Parallel, Reduced, Rule, Whole
+from shardpass.rules.site import Site
+
+
+@rule("reduce")
+def reduce(op: Op) -> Rule:
+    """A sum, product, maximum or minimum stays pending. Any other body gathers one partial result from each shard."""
+    inputs, reduced = len(op.results), op.attrs.ints("dimensions")
+    source, result, combiner = op.operands[0].type, op.result.type, combiner_of(op.regions[0])
+    converts = any(value.type.element != out.type.element for value, out in zip(op.operands, op.results))
+    pending = combiner is not None and not converts and result.identity(combiner) is not None
+    kind: type[Factor] = Reduced if pending else Whole if not source.size else Moved
+    dims = [(kind if d in reduced else Parallel)(size) for d, size in enumerate(source.shape)]
+    operands = [dims] * inputs + [[]] * inputs
+    results = [[factor for d, factor in enumerate(dims) if d not in reduced]] * inputs
+    if not pending:
+        return Rule(operands, results, lower=_in_two_stages)
+    linear = [{0, 1}] if combiner == "add" and not result.is_bool else []
+    return Rule(operands, results, combiner=combiner or "", accumulates={1}, linear=linear)
+
+
+def _in_two_stages(site: Site) -> Sequence[Value]:
+    """Reduce the tile, gather the partial results in order, and reduce those."""
+    b, op, inputs = site.b, site.op, len(site.op.results)
+    reduced, layout = sorted(op.attrs.ints("dimensions")), site.operand_layouts[0]
+    axes: Axes = tuple(axis for d in reduced for axis in layout.dims[d])
+    if not axes:
+        return site.same()
+    body, inits = op.regions[0], site.operands[inputs:]
+    values = [b.convert(value, out.type.element) for value, out in zip(site.operands, op.results)]
+    inits = [b.convert(init, out.type.element) for init, out in zip(inits, op.results)]
+
+    # No element is known to be neutral, so each carries a flag that says whether it counts.
+    flagged = b.body(
+        [*(init.type for init in inits), inits[0].type.with_element("i1")] * 2,
+        lambda inner, *both: _combine_flagged(inner, body, both[: inputs + 1], both[inputs + 1 :]),
+    )
+    counts = b.constant(True, values[0].type.with_element("i1"))
+    for d in reduced:
+        counts = b.mask_padding(counts, d, op.operands[0].shape[d], layout.dims[d], False)
+    nothing = b.constant(False, counts.type.with_shape(()))
+    *partial, _ = b.reduce([*values, counts], [*inits, nothing], reduced, flagged)
+
+    gathered = [b.all_gather(b.reshape(value, (1, *value.shape)), 0, axes) for value in partial]
+    # Which shards are all padding is known without asking them.
+    has_data = [True]
+    for d in reduced:
+        starts = range(0, count(layout.dims[d]) * values[0].shape[d], values[0].shape[d])
+        has_data = [before and start < op.operands[0].shape[d] for before in has_data for start in starts]
+    kept = [b.concatenate([b.slice(g, {0: run}) for run in _runs(has_data)], 0) for g in gathered]
+    return b.reduce(kept, inits, (0,), body)
+
+
+def _runs(flags: list[bool]) -> list[range]:
+    edges = [i for i, (a, b) in enumerate(zip([False, *flags], [*flags, False])) if a != b]
+    return [range(start, stop) for start, stop in zip(edges[::2], edges[1::2])]
+
+
+def _combine_flagged(b: Builder, body: Block, left: Sequence[Value], right: Sequence[Value]) -> list[Value]:
+    both = b.inline(body, [*left[:-1], *right[:-1]])
+    values = [b.select(left[-1], b.select(right[-1], mixed, x), y) for mixed, x, y in zip(both, left, right)]
+    return [*values, b.binary("or", left[-1], right[-1])]

@@ -1,0 +1,97 @@
+"""The table from op names to rules."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+from shardpass.graph.ops import CAPTURED, Op, is_effect
+from shardpass.graph.simplify import Rewrite
+from shardpass.rules.rule import Dim, Rule, Whole
+
+# None means that the op has no better way than to be computed replicated.
+RuleMaker = Callable[[Op], Rule | None]
+
+# Most programs need only these. The others are imported when an op is not found.
+_COMMON_FAMILIES = ("elementwise", "layouts", "shapes", "contraction", "reduction", "stitching", "effects")
+_OTHER_FAMILIES = ("collectives",)
+
+
+class Entry(NamedTuple):
+    make: RuleMaker
+    constants: bool
+
+
+_entries: dict[str, Entry] = {}
+_rewrites: dict[str, Rewrite] = {}
+
+
+def _full(name: str) -> str:
+    return name if "." in name or name.startswith("@") else f"stablehlo.{name}"
+
+
+def rule(*names: str, constants: bool = False) -> Callable[[RuleMaker], RuleMaker]:
+    """Register a rule for ops by name; `stablehlo.` may be left out, and `@name` is a custom call's target.
+
+    The first line of its docstring goes into the table of ops. With `constants`, it may ask for `splat_of` its operands.
+    """
+
+    def register(make: RuleMaker) -> RuleMaker:
+        for name in names:
+            _entries[_full(name)] = Entry(make, constants)
+        return make
+
+    return register
+
+
+def rewrite(*names: str) -> Callable[[Rewrite], Rewrite]:
+    """Register a rewrite of global code, which `simplify` applies, into ops that partition better."""
+
+    def register(rewriter: Rewrite) -> Rewrite:
+        _rewrites.update(dict.fromkeys(map(_full, names), rewriter))
+        return rewriter
+
+    return register
+
+
+def rewrite_for(name: str) -> Rewrite | None:
+    entry_for(name)
+    return _rewrites.get(name)
+
+
+@functools.cache
+def _load(families: tuple[str, ...]) -> None:
+    for family in families:
+        importlib.import_module(f"{__package__}.{family}")
+
+
+def entries() -> dict[str, Entry]:
+    _load(_COMMON_FAMILIES + _OTHER_FAMILIES)
+    return _entries
+
+
+def entry_for(name: str) -> Entry | None:
+    _load(_COMMON_FAMILIES)
+    return _entries.get(name) or entries().get(name)
+
+
+def rule_for(op: Op) -> Rule:
+    from shardpass.rules.effects import run_once
+
+    entry = entry_for(op.name)
+    if op.name == "stablehlo.custom_call":
+        entry = entries().get(f"@{op.attrs.string('call_target_name')}", entry)
+    dynamic = any(value.type.opaque and value.type.element.startswith("tensor") for value in (*op.operands, *op.results))
+    made = entry.make(op) if entry and not dynamic and CAPTURED not in op.attrs else None
+    return made or (run_once(op) if is_effect(op) else replicated(op))
+
+
+def replicated(op: Op) -> Rule:
+    """Every device computes all of it."""
+
+    def whole(shape: tuple[int, ...]) -> list[Dim]:
+        return [Whole(size, propagates=False) for size in shape]
+
+    return Rule([whole(value.shape) for value in op.operands], [whole(value.shape) for value in op.results])

@@ -1,0 +1,1 @@
+"""Deciding layouts: the problem, propagation, and the search."""

@@ -1,0 +1,77 @@
+"""Runs the layout search within a memory budget."""
+
+from __future__ import annotations
+
+from itertools import accumulate
+
+from shardpass.layout import Layout
+from shardpass.solve.classes import fold
+from shardpass.solve.problem import Edge, Problem
+from shardpass.solve.search import Search
+from shardpass.solve.signature import Strategy
+
+# The price of touching a byte, beside 1 for receiving it. The first only breaks ties; the others give up traffic
+# for smaller tiles, and are tried in turn until the result fits.
+_TOUCH_PRICES = (1e-3, 2e-2, 0.3, 10.0)
+# By default the peak may exceed that of the propagated layouts by this share, and by this many bytes.
+MEMORY_SLACK, MEMORY_ALLOWANCE = 0.1, 1 << 14
+
+_PATIENCE = 40
+_EFFORT, _EFFORT_PER_CLASS = 60_000, 10
+
+
+def choose_layouts(problem: Problem, reassociate: bool, memory_budget: int | None, keep_signature: bool) -> None:
+    """Improve the strategies of a seeded problem. They stay as they are unless the new ones fit the budget."""
+    for node in (*problem.arguments, *problem.results):
+        node.frozen = keep_signature or any(op.info.group is not None for op in problem.hints)
+    classes, links = fold(problem)
+    seeds = [each.strategy for each in classes]
+    peak = estimated_peak(problem)
+    budget = peak * (1 + MEMORY_SLACK) + MEMORY_ALLOWANCE if memory_budget is None else memory_budget
+    best = peak, seeds
+
+    def assign(strategies: list[Strategy]) -> None:
+        for each, strategy in zip(classes, strategies):
+            each.strategy = strategy
+            for node in each.members:
+                node.strategy = strategy
+
+    for touch in _TOUCH_PRICES:
+        effort = _EFFORT + _EFFORT_PER_CLASS * len(classes)
+        Search(problem.signatures.target.planner, touch, reassociate, _PATIENCE, effort).improve(classes, links)
+        found = [each.strategy for each in classes]
+        assign(found)
+        peak = best[0] if found == best[1] else estimated_peak(problem)
+        if peak <= budget:
+            return
+        best = (peak, found) if peak < best[0] else best
+        assign(seeds)
+    assign(best[1])
+
+
+def estimated_peak(problem: Problem) -> int:
+    """The most bytes alive at once on a device. A resharded copy counts only while an op uses it."""
+    time = {node: i for i, node in enumerate(problem.nodes)}
+    end = len(time)
+    time.update(dict.fromkeys(problem.arguments, 0) | dict.fromkeys(problem.results, end))
+    changes = [0] * (end + 2)
+    sizes: dict[tuple[object, object], int] = {}
+
+    def hold(edge: Edge, layout: Layout, first: int, last: int) -> None:
+        size = sizes.get((edge.type, layout))
+        if size is None:
+            size = sizes[edge.type, layout] = edge.type.local(layout).bytes
+        changes[first] += size
+        changes[last + 1] -= size
+
+    for edge in problem.edges.values():
+        made, first = edge.made, time[edge.source]
+        last = end if not first else first  # the caller keeps the arguments
+        for node, port in edge.uses:
+            at = time[node]
+            last = max(last, at if at > first else first + 1)
+            if (wanted := node.strategy.layouts[port]).dims != made.dims:
+                hold(edge, wanted, at, at)
+        if edge.uses:
+            hold(edge, made, first, min(last, end))
+    return max(accumulate(changes))

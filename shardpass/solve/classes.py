@@ -1,0 +1,82 @@
+"""Folds a problem onto its classes of like ops, so that repeated layers are solved once.
+
+All members of a class take one strategy. The price of the folded problem is exactly that of the whole.
+"""
+
+from __future__ import annotations
+
+from shardpass.graph.types import Type
+from shardpass.layout import Axes
+from shardpass.solve.problem import Node, Problem
+
+# Ops are alike if everything within this many steps of them is. A small problem is not folded.
+_RADIUS = 3
+_FOLD_FROM = 1500
+
+
+class OpClass:
+    __slots__ = ("frozen", "limit", "links", "members", "signature", "strategy", "weight")
+
+    def __init__(self, first: Node) -> None:
+        self.signature, self.strategy, self.limit = first.signature, first.strategy, first.limit
+        self.frozen, self.weight = first.frozen, 0.0
+        self.members: list[Node] = []
+        self.links: list[Link] = []
+
+
+class Link:
+    """Values with the same `ends`: the port that makes them, then those that use them. `kind` numbers (type, manual)."""
+
+    __slots__ = ("ends", "kind", "manual", "price", "type", "weight")
+
+    def __init__(self, type: Type, manual: Axes, kind: int, ends: tuple[tuple[OpClass, int], ...]) -> None:
+        self.type, self.manual, self.kind, self.ends = type, manual, kind, ends
+        self.weight = self.price = 0.0
+
+
+def fold(problem: Problem) -> tuple[list[OpClass], list[Link]]:
+    nodes = problem.nodes
+    colours = _colours(problem) if len(nodes) >= _FOLD_FROM else {node: i for i, node in enumerate(nodes)}
+    classes: dict[int, OpClass] = {}
+    class_of: dict[Node, OpClass] = {}
+    for node, colour in colours.items():
+        own = classes.get(colour)
+        if own is None:
+            own = classes[colour] = OpClass(node)
+        own.members.append(node)
+        own.weight += node.weight
+        class_of[node] = own
+
+    links: dict[tuple[object, ...], Link] = {}
+    kinds: dict[tuple[Type, Axes], int] = {}
+    for edge in problem.edges.values():
+        if edge.uses:
+            ends = ((class_of[edge.source], edge.port), *{(class_of[node], port): None for node, port in edge.uses})
+            link = links.get(ends)
+            if link is None:
+                kind = kinds.setdefault((edge.type, edge.manual), len(kinds))
+                link = links[ends] = Link(edge.type, edge.manual, kind, ends)
+                for end in dict.fromkeys(end for end, _ in ends):
+                    end.links.append(link)
+            link.weight += edge.weight
+    return list(classes.values()), list(links.values())
+
+
+def _colours(problem: Problem) -> dict[Node, int]:
+    """Colour refinement: a node's next colour is its own, with those of the nodes at the far ends of its edges."""
+    nodes = problem.nodes
+    names: dict[object, int] = {}
+    colours = {n: names.setdefault((n.strategy, n.limit, n.weight, n.frozen), len(names)) for n in nodes}
+    for _ in range(_RADIUS):
+        names = {}
+        around: dict[object, int] = {None: -1}
+        for edge in problem.edges.values():
+            uses = edge.uses
+            if len(uses) == 1:
+                key: object = (colours[edge.source], edge.port, colours[uses[0][0]], uses[0][1])
+            else:
+                key = (colours[edge.source], edge.port, frozenset([(colours[node], port) for node, port in uses]))
+            around[edge] = names.setdefault(key, len(names))
+        names = {}
+        colours = {n: names.setdefault((colours[n], *[around[e] for e in n.edges]), len(names)) for n in nodes}
+    return colours

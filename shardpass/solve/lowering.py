@@ -1,0 +1,208 @@
+"""Builds the per-device function from a solved problem."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from shardpass.errors import Remark
+from shardpass.graph.attrs import Attrs
+from shardpass.graph.constants import splat_of
+from shardpass.graph.ops import BARRIER, WHILE, Block, Function, Op, Value, remove_dead_ops
+from shardpass.graph.types import Type
+from shardpass.layout import Axes, Layout, clashes
+from shardpass.locations import position_of
+from shardpass.rules.rule import Whole
+from shardpass.solve.problem import Control, Edge, Free, Node, Problem, Scope
+from shardpass.solve.signature import Signature, Strategy, project
+from shardpass.spmd.accounting import block_traffic
+from shardpass.spmd.builder import DeviceBuilder, Traffic, record
+from shardpass.spmd.resharding import reshard
+
+
+class Reason(NamedTuple):
+    """Why a collective exists: `node` wants the value of `edge` in another layout, or, without an edge, its own
+    algorithm needs it."""
+
+    node: Node
+    edge: Edge | None = None
+    source: Layout | None = None
+    target: Layout | None = None
+
+
+class _Place:
+    """The code of one scope so far, and the copies of values that it has made."""
+
+    __slots__ = ("b", "copies")
+
+    def __init__(self, b: DeviceBuilder) -> None:
+        self.b = b
+        self.copies: dict[tuple[Value, Layout], Value] = {}
+
+
+class Lowering:
+    def __init__(self, problem: Problem) -> None:
+        self._problem, self._target = problem, problem.signatures.target
+        self._tiles: dict[Value, tuple[Layout, Value]] = {}
+        self._places: dict[Scope, _Place] = {}
+        self._reshards: dict[tuple[object, ...], Block] = {}
+        self._fits: dict[tuple[Signature, Layout], Strategy] = {}
+        self._whole: dict[Signature, bool] = {}
+        self.remarks: list[Remark] = []
+
+    def function(self) -> Function:
+        problem, source = self._problem, self._problem.function
+        b = self._open(problem.root, [node.strategy.layouts[0] for node in problem.arguments])
+        arguments = [self._tiles[value][1] for value in source.body.arguments]
+        for node, tile in zip(problem.arguments, arguments):
+            if node.op.info and node.op.info.device is not None:  # only that device's copy holds data
+                b.loc = node.op.loc
+                own = b.select(b.compare("EQ", b.device_id(), node.op.info.device), tile, -0.0)
+                shared = b.all_reduce(own, self._target.devices.free_axes(()))
+                self._tiles[node.op.result] = node.strategy.layouts[0], shared
+                _explain(b.ops, Reason(node))
+        self._steps(problem.root)
+        results = [self._operand(node, 0, problem.root) for node in problem.results]
+        body = Block(arguments, b.ops, results, source.body.terminator)
+        remove_dead_ops(body)
+        return replace(source, body=body, argument_attrs=self._argument_attrs())
+
+    def _argument_attrs(self) -> list[Attrs]:
+        """An argument can share its buffer only with a result of the same layout; otherwise it is merely donated."""
+        problem, kept = self._problem, list(self._problem.function.argument_attrs)
+        if len(kept) == len(problem.arguments):
+            for i, (attrs, node) in enumerate(zip(kept, problem.arguments)):
+                result = attrs.integer("tf.aliasing_output", -1)
+                if 0 <= result < len(problem.results) and problem.results[result].strategy.layouts[0] is not node.strategy.layouts[0]:
+                    kept[i] = attrs.without("tf.aliasing_output").replace(**{"jax.buffer_donor": "true"})
+        return kept
+
+    def _open(self, scope: Scope, layouts: Sequence[Layout]) -> DeviceBuilder:
+        self._places[scope] = _Place(DeviceBuilder(self._target))
+        for value, layout in zip(scope.block.arguments, layouts):
+            self._tiles[value] = layout, Value(value.type.local(layout))
+        return self._places[scope].b
+
+    def _steps(self, scope: Scope) -> None:
+        b, tiles = self._places[scope].b, self._tiles
+        for step in scope.steps:
+            if isinstance(step, Control):
+                self._control(step, scope)
+                continue
+            op, signature, strategy = step.op, step.signature, step.strategy
+            operands = [self._operand(step, port, scope) for port in range(signature.operands)]
+            b.loc, first = op.loc, len(b.ops)
+            results = b.inline(strategy.code or signature.code(strategy), operands)
+            if strategy.price:
+                _explain(b.ops[first:], Reason(step))
+            tiles.update(zip(op.results, zip(strategy.layouts[signature.operands :], results)))
+            if signature not in self._whole:
+                self._whole[signature] = any(isinstance(factor, Whole) for factor in signature.rule.factors)
+            if self._whole[signature]:
+                self._remark(step)
+
+    def _control(self, control: Control, scope: Scope) -> None:
+        op, nodes = control.op, control.nodes
+        layouts = [node.strategy.layouts[0] for node in nodes]
+        whole = Layout.replicated(0)
+        if op.name in (WHILE, BARRIER):
+            operands = [self._operand(node, 0, scope) for node in nodes]
+        else:
+            operands = [self._value(op.operands[0], whole, scope, None)]
+        regions = []
+        for index, inner in enumerate(control.scopes):
+            b = self._open(inner, layouts)
+            self._steps(inner)
+            if op.name == WHILE and not index:
+                results = [self._value(inner.block.results[0], whole, inner, None)]
+            else:
+                results = [self._operand(node, index, inner) for node in nodes]
+            regions.append(Block([self._tiles[value][1] for value in inner.block.arguments], b.ops, results))
+        types = [value.type.local(layout) for value, layout in zip(op.results, layouts)]
+        made = Op(op.name, operands, types, op.attrs, tuple(regions), op.loc)
+        self._places[scope].b.ops.append(made)
+        self._tiles.update(zip(op.results, zip(layouts, made.results)))
+
+    def _operand(self, node: Node, port: int, scope: Scope) -> Value:
+        value, layout = node.op.operands[port], node.strategy.layouts[port]
+        held = self._tiles.get(value)
+        return held[1] if held and held[0] is layout else self._value(value, layout, scope, node)
+
+    def _value(self, value: Value, layout: Layout, scope: Scope, user: Node | None) -> Value:
+        """This device's tile of a value in some layout, made where it is first needed."""
+        if (held := self._tiles.get(value)) and held[0] is layout:
+            return held[1]
+        free = self._problem.free.get(value)
+        visible: Scope | None = free.scope if free else scope
+        while visible is not None:
+            if (copy := self._places[visible].copies.get((value, layout))) is not None:
+                return copy
+            visible = visible.parent
+        if free:
+            scope, copy = free.scope, self._computed(free, layout)
+        else:
+            edge = self._problem.edges[value]
+            scope = scope.hoisted(edge.scope)
+            source = self._target.planner.routes(edge.type, edge.made, edge.wanted, edge.manual).parents[layout]
+            user = user or next(node for node, port in edge.uses if node.strategy.layouts[port] is layout)
+            tile = self._value(value, source, scope, user)
+            b = self._places[scope].b
+            b.loc, first = user.op.loc, len(b.ops)
+            copy = b.inline(self._reshard(edge.type, source, layout, edge.manual), [tile])[0]
+            _explain(b.ops[first:], Reason(user, edge, source, layout))
+        self._places[scope].copies[value, layout] = copy
+        return copy
+
+    def _computed(self, free: Free, layout: Layout) -> Value:
+        """Compute just the wanted tile of a free value, or else as little as needs no traffic, and slice that."""
+        op, signature = free.op, free.signature
+        neutral = layout.partial and splat_of(op.result) == op.result.type.identity(layout.combiner)
+        wanted = layout.reduced() if neutral else layout
+        strategy = self._fits.get((signature, wanted))
+        if strategy is None:
+            strategy = self._fits[signature, wanted] = self._without_traffic(signature, wanted)
+        operands = [self._value(value, own, free.scope, None) for value, own in zip(op.operands, strategy.layouts)]
+        b = self._places[free.scope].b
+        b.loc = op.loc
+        tile = b.inline(strategy.code or signature.code(strategy), operands)
+        if strategy.layouts[-1] is not wanted:
+            tile = b.inline(self._reshard(op.result.type, strategy.layouts[-1], wanted, ()), tile)
+        return tile[0]
+
+    def _without_traffic(self, signature: Signature, wanted: Layout) -> Strategy:
+        for rule in signature.rules:
+            strategy = signature.strategy(rule, signature.merged(rule, [(signature.operands, wanted)]))
+            if strategy and not strategy.price:
+                plan = self._target.planner.plan(signature.types[-1], strategy.layouts[-1], wanted)
+                if not plan.price:
+                    return strategy
+        return signature.replicated
+
+    def _reshard(self, type: Type, source: Layout, target: Layout, manual: Axes) -> Block:
+        key = type, source, target, manual
+        if key not in self._reshards:
+            self._reshards[key] = record(
+                self._target, manual, [type.local(source)], lambda b, tile: [reshard(b, tile, type, source, target)]
+            )
+        return self._reshards[key]
+
+    def _remark(self, node: Node) -> None:
+        """Say so if axes arrive on a factor that must be whole, and find no other to split."""
+        rule, used = node.signature.rule, clashes(axis for axes in node.strategy.split for axis in axes)
+        received = 0.0
+        for port, edge in enumerate(node.edges[: node.signature.operands]):
+            arriving = project(rule, port, edge.layout).items() if edge else ()
+            lost = (a for index, axes in arriving if isinstance(rule.factors[index], Whole) for a in axes)
+            if edge and any(not axis.bit & used for axis in lost):
+                code = self._reshard(edge.type, edge.layout.reduced(), node.strategy.layouts[port].reduced(), edge.manual)
+                received += block_traffic(code, self._target.devices)[0] * node.weight
+        if received:
+            message = f"{node.op.title} is computed replicated; gathering its operands costs each device {received:,.0f} bytes"
+            self.remarks.append(Remark(message, position_of(node.op.loc), received))
+
+
+def _explain(ops: Sequence[Op], reason: Reason) -> None:
+    for op in ops:
+        if isinstance(op.info, Traffic) and not op.info.reasons:
+            op.info = Traffic(op.info.axes, (reason,))

@@ -1,0 +1,216 @@
+"""A function as a problem of choice: nodes that each need a strategy, joined by the values between them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from shardpass.graph.constants import splat_of, trip_count
+from shardpass.graph.ops import BARRIER, CONSTRAINT, CONTROL_FLOW, TO_GLOBAL, WHILE, Block, Function, Op, Value, leaf_ranges
+from shardpass.layout import Axes, Layout
+from shardpass.rules.layouts import NEEDED, PASSED, PORT
+from shardpass.rules.registry import entry_for
+from shardpass.solve.signature import Signature, Strategy
+from shardpass.spmd.builder import Target
+
+# A longer expression over constants is computed once, like any other.
+_MAX_FREE_DEPTH = 24
+
+
+class Scope:
+    """A block, with how often it runs. `steps` are its nodes and its control flow, in order."""
+
+    __slots__ = ("block", "is_loop", "parent", "steps", "weight")
+
+    def __init__(self, block: Block, parent: Scope | None = None, trips: int | None = None) -> None:
+        self.block, self.parent, self.is_loop = block, parent, trips is not None
+        self.weight: float = (parent.weight if parent else 1.0) * max(trips or 1, 1)
+        self.steps: list[Node | Control] = []
+
+    def hoisted(self, home: Scope) -> Scope:
+        """Where to reshard a value of `home` that this scope uses: outside loops, but never outside a branch."""
+        scope = self
+        while scope is not home and scope.is_loop and scope.parent:
+            scope = scope.parent
+        return scope
+
+
+class Node:
+    """`edges` has an entry for each port; None for a free operand. `limit` bounds the work of its strategy."""
+
+    __slots__ = ("edges", "frozen", "limit", "op", "signature", "strategy", "weight")
+    strategy: Strategy
+    limit: float
+
+    def __init__(self, op: Op, signature: Signature, weight: float) -> None:
+        self.op, self.signature, self.weight, self.frozen = op, signature, weight, False
+        self.edges: list[Edge | None] = []
+
+
+class Edge:
+    """A value: the port that makes it, and those that use it. `layout` is what propagation gave it."""
+
+    __slots__ = ("layout", "manual", "port", "scope", "source", "type", "uses", "value", "weight")
+    layout: Layout
+
+    def __init__(self, value: Value, source: Node, port: int, scope: Scope, manual: Axes) -> None:
+        self.value, self.type, self.source, self.port, self.scope, self.manual = value, value.type, source, port, scope, manual
+        self.weight = scope.weight
+        self.uses: list[tuple[Node, int]] = []
+
+    @property
+    def made(self) -> Layout:
+        return self.source.strategy.layouts[self.port]
+
+    @property
+    def wanted(self) -> frozenset[Layout]:
+        return frozenset([node.strategy.layouts[port] for node, port in self.uses])
+
+
+class Control:
+    """A loop, branch or barrier: a scope for each region, and a node for each value that it passes along."""
+
+    __slots__ = ("nodes", "op", "scopes")
+
+    def __init__(self, op: Op) -> None:
+        self.op = op
+        self.scopes: list[Scope] = []
+        self.nodes: list[Node] = []
+
+
+class Free:
+    """A cheap expression over constants and scalars. It has no layout: each user computes the tile that it wants."""
+
+    __slots__ = ("depth", "op", "scope", "signature")
+
+    def __init__(self, op: Op, signature: Signature, scope: Scope, depth: int) -> None:
+        self.op, self.signature, self.scope, self.depth = op, signature, scope, depth
+
+
+class Signatures:
+    """The signatures of a program's ops."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.known: dict[tuple[object, ...], Signature] = {}
+        self._reads_constants: dict[str, bool] = {}
+
+    def of(self, op: Op) -> Signature:
+        name = op.name
+        types = [value.type for value in (*op.operands, *op.results)]
+        key: tuple[object, ...] = (name, op.attrs, op.regions, op.manual, op.info, len(op.results), *types)
+        if name not in self._reads_constants:
+            self._reads_constants[name] = bool((entry := entry_for(name)) and entry.constants)
+        if self._reads_constants[name]:
+            key += tuple(repr(splat_of(value)) for value in op.operands)
+        found = self.known.get(key)
+        if found is None:
+            found = self.known[key] = Signature(op, self.target)
+        return found
+
+
+class Problem:
+    def __init__(self, function: Function, signatures: Signatures) -> None:
+        self.function, self.signatures = function, signatures
+        self.nodes: list[Node] = []
+        self.edges: dict[Value, Edge] = {}
+        self.free: dict[Value, Free] = {}
+        self.hints: list[Op] = []  # constraints without a result
+        body = function.body
+        self.root = root = Scope(body)
+        manual = next((each.manual for each in function.annotations if each and each.manual), ())
+        self.arguments = [
+            self._node(_stand_in(PORT, (), [value], loc, manual, annotation), root)
+            for value, annotation, loc in zip(body.arguments, function.argument_annotations, _leaf_locs(function))
+        ]
+        self._add_block(root)
+        self.results = [
+            self._node(_stand_in(PORT, [value], [Value(value.type)], function.return_loc, manual, annotation), root)
+            for value, annotation in zip(body.results, function.result_annotations)
+        ]
+
+    def _add_block(self, scope: Scope) -> None:
+        free, signature_of = self.free, self.signatures.of
+        for op in scope.block.ops:
+            if op.name in CONTROL_FLOW or op.name == BARRIER:
+                scope.steps.append(self._control(op, scope))
+                continue
+            if op.name == CONSTRAINT and not op.results:
+                self.hints.append(op)
+                continue
+            signature = signature_of(op)
+            if signature.rule.cheap and len(op.results) == 1:
+                depth = max([free[v].depth if v in free else _MAX_FREE_DEPTH for v in op.operands], default=0)
+                spreads_scalar = len(op.operands) == 1 and not op.operands[0].type.rank and op.result.type.size > 1
+                if depth < _MAX_FREE_DEPTH or spreads_scalar:
+                    if depth == _MAX_FREE_DEPTH:
+                        self._need(op.operands[0], op, scope)
+                    free[op.result] = Free(op, signature, scope, depth % _MAX_FREE_DEPTH + 1)
+                    continue
+            scope.steps.append(self._node(op, scope, signature))
+
+    def _node(self, op: Op, scope: Scope, signature: Signature | None = None) -> Node:
+        node = Node(op, signature or self.signatures.of(op), scope.weight)
+        self.nodes.append(node)
+        for port, value in enumerate(op.operands):
+            node.edges.append(self._use(value, node, port, scope))
+        manual = op.info.outer if op.name == TO_GLOBAL else op.manual
+        for port, value in enumerate(op.results, len(op.operands)):
+            edge = self.edges[value] = Edge(value, node, port, scope, manual)
+            node.edges.append(edge)
+        return node
+
+    def _use(self, value: Value, node: Node, port: int, scope: Scope) -> Edge | None:
+        edge = self.edges.get(value)
+        if edge is not None:
+            edge.uses.append((node, port))
+            if edge.scope is not scope:
+                edge.weight = max(edge.weight, scope.hoisted(edge.scope).weight)
+        return edge
+
+    def _need(self, value: Value, user: Op, scope: Scope) -> None:
+        self._node(_stand_in(NEEDED, [value], [], user.loc, user.manual), scope)
+
+    def _control(self, op: Op, scope: Scope) -> Control:
+        control = Control(op)
+        trips = trip_count(op) if op.name == WHILE else None
+        control.scopes = [Scope(region, scope, trips) for region in op.regions]
+        if op.name == WHILE:
+            self._loop(control, scope)
+        elif op.name == BARRIER:
+            pairs = zip(op.operands, op.results)
+            control.nodes = [self._node(_stand_in(PASSED, [x], [y], op.loc, op.manual, False), scope) for x, y in pairs]
+        else:
+            self._need(op.operands[0], op, scope)
+            for inner in control.scopes:
+                self._add_block(inner)
+            for i, result in enumerate(op.results):
+                returned = [region.results[i] for region in op.regions]
+                control.nodes.append(self._node(_stand_in(PASSED, returned, [result], op.loc, op.manual, True), scope))
+        return control
+
+    def _loop(self, control: Control, scope: Scope) -> None:
+        """A carried value's node reads the initial and the yielded value, and makes the result and both arguments."""
+        op, (condition, body) = control.op, control.scopes
+        for i, initial in enumerate(op.operands):
+            made = [op.results[i], condition.block.arguments[i], body.block.arguments[i]]
+            node = self._node(_stand_in(PASSED, [initial, Value(initial.type)], made, op.loc, op.manual, True), scope)
+            node.op.operands = [initial, body.block.results[i]]
+            for value, inner in zip(made[1:], control.scopes):
+                self.edges[value].scope, self.edges[value].weight = inner, inner.weight
+            control.nodes.append(node)
+        self._add_block(condition)
+        self._need(condition.block.results[0], op, condition)
+        self._add_block(body)
+        for node, yielded in zip(control.nodes, body.block.results):
+            node.edges[1] = self._use(yielded, node, 1, body)
+
+
+def _stand_in(name: str, operands: Sequence[Value], results: list[Value], loc: object, manual: Axes, info: object = None) -> Op:
+    op = Op(name, operands, (), loc=loc, manual=manual, info=info)
+    op.results = results
+    return op
+
+
+def _leaf_locs(function: Function) -> list[object]:
+    spans = zip(function.argument_locs, leaf_ranges(function.nesting[0]))
+    return [loc for loc, span in spans for _ in range(span.start, span.stop)]

@@ -1,0 +1,78 @@
+"""Gives each op the strategy that best fits the propagated layouts around it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from shardpass.layout import Layout, common_prefix
+from shardpass.rules.rule import Reduced
+from shardpass.solve.problem import Problem
+from shardpass.solve.signature import Signature, Strategy, project
+
+# Sums of the same terms may differ in their last bits.
+SLACK = 1 + 1e-9
+
+Layouts = Sequence[Layout | None]
+
+
+def seed(problem: Problem) -> None:
+    """Set the `strategy` and the `limit` of every node."""
+    chosen: dict[tuple[object, ...], tuple[Strategy, float]] = {}
+    for node in problem.nodes:
+        layouts = [edge and edge.layout for edge in node.edges]
+        key = (node.signature, *layouts)
+        found = chosen.get(key)
+        if found is None:
+            found = chosen[key] = _choose(node.signature, layouts)
+        node.strategy, node.limit = found
+
+
+def _choose(signature: Signature, layouts: Layouts) -> tuple[Strategy, float]:
+    wishes = [(port, layout) for port in signature.by_weight if (layout := layouts[port])]
+    plain = _plain(signature, wishes)
+    limit = plain.work * SLACK
+    if signature.rule.annotation or (not plain.price and all(plain.layouts[p] is wish for p, wish in wishes)):
+        return plain, limit
+    planner, operands, manual = signature.target.planner, signature.operands, signature.op.manual
+
+    def price(strategy: Strategy) -> tuple[float, int]:
+        total = strategy.price
+        for port, wish in wishes:
+            ends = (wish, strategy.layouts[port]) if port < operands else (strategy.layouts[port], wish)
+            total += planner.plan(signature.types[port], *ends, manual).price
+        return total, strategy.touched
+
+    return min((s for s in dict.fromkeys((plain, *_candidates(signature, wishes))) if s.work <= limit), key=price), limit
+
+
+def _plain(signature: Signature, wishes: list[tuple[int, Layout]]) -> Strategy:
+    """Split as the results are, and contract where all operands agree. No other strategy may compute more."""
+    rule, operands = signature.rule, signature.operands
+    split = list(signature.merged(rule, (wish for wish in wishes if wish[0] >= operands)))
+    held = [project(rule, port, layout) for port, layout in wishes if port < operands]
+    used = {axis for axes in split for axis in axes}
+    for index, factor in enumerate(rule.factors):
+        lists = [own[index] for own in held if index in own]
+        if isinstance(factor, Reduced) and lists and not split[index]:
+            agreed = lists[0]
+            for axes in lists:
+                agreed = common_prefix(agreed, axes)
+            split[index] = () if used.intersection(agreed) else agreed
+    return signature.strategy(rule, tuple(split)) or signature.replicated
+
+
+def _candidates(signature: Signature, wishes: list[tuple[int, Layout]]) -> Iterator[Strategy]:
+    """Let each port lead in turn, alone or followed by the others."""
+    unreduced = [layout.partial for port, layout in wishes if port >= signature.operands and layout.partial]
+    leaders = list({(signature.rule.ports[port], layout): (port, layout) for port, layout in wishes}.values())
+    for rule in signature.rules:
+        for leader in leaders:
+            for split in dict.fromkeys((signature.merged(rule, [leader, *wishes]), signature.merged(rule, [leader]))):
+                made = signature.strategy(rule, split)
+                if made is None:
+                    continue
+                yield made
+                if rule is signature.rule and made.layouts[leader[0]].tiles < leader[1].tiles:
+                    yield from signature.rehomed(made, leader[1].dims)
+                for pending in unreduced:  # the user asked for a sum to stay pending
+                    yield from filter(None, (signature.strategy(rule, split, pending, each) for each in rule.linear))

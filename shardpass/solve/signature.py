@@ -1,0 +1,252 @@
+"""The strategies of an op. Ops that look alike share one signature, so a repeated layer costs look-ups."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from shardpass.graph.ops import Block, Op, Value
+from shardpass.layout import Axes, Axis, Layout, clashes, count, dividing_prefix, tile_size
+from shardpass.rules.layouts import PORT
+from shardpass.rules.registry import rule_for
+from shardpass.rules.rule import InfeasibleError, Moved, Pinned, Reduced, Rule, Whole
+from shardpass.rules.site import Site
+from shardpass.spmd.builder import DeviceBuilder, Target, record, traffic_price
+
+Split = tuple[Axes, ...]  # the axes of each factor
+
+
+class Strategy:
+    """One way to run an op: a rule, a split of its factors, and a sum that stays `pending` through some operands.
+
+    `layouts` has one entry for each port. `price` is that of the traffic inside the op; `touched` counts the bytes
+    that a device reads and writes, and `work` its share of the heavy compute.
+    """
+
+    __slots__ = ("carriers", "code", "layouts", "pending", "price", "rule", "split", "touched", "work")
+    layouts: tuple[Layout, ...]
+    price: float
+    touched: int
+    work: float
+
+    def __init__(self, rule: Rule, split: Split, pending: Axes, carriers: frozenset[int]) -> None:
+        self.rule, self.split, self.pending, self.carriers = rule, split, pending, carriers
+        self.code: Block | None = None
+
+
+def project(rule: Rule, port: int, layout: Layout) -> dict[int, Axes]:
+    """The axes that a layout puts on each factor of a port, as far as the factors can take them."""
+    found = {}
+    for factors, axes in zip(rule.ports[port], layout.dims):
+        for index in factors:
+            size = rule.factors[index].size
+            own = found[index] = dividing_prefix(axes, size) if rule.even[index] else axes
+            axes = axes[len(own) :] if count(own) == size else ()
+    return found
+
+
+def joined_dim(rule: Rule, factors: Sequence[int], split: Sequence[Axes]) -> Axes:
+    """The axes of a dimension. A minor factor counts only once the major ones are fully split."""
+    axes: Axes = ()
+    for index in factors:
+        axes += split[index]
+        if count(split[index]) != rule.factors[index].size:
+            break
+    return axes
+
+
+class Signature:
+    """Ports are numbered through the operands, then the results."""
+
+    def __init__(self, op: Op, target: Target) -> None:
+        self.op, self.target, self.rule = op, target, rule_for(op)
+        self.rules = (self.rule, *self.rule.alternatives)
+        self.types = [value.type for value in (*op.operands, *op.results)]
+        self.operands = len(op.operands)
+        self.barred = clashes(op.manual)
+        operands = sorted(range(self.operands), key=lambda port: -self.types[port].size)
+        self.by_weight = [*range(self.operands, len(self.types)), *operands]
+        self._strategies: dict[tuple[object, ...], Strategy | None] = {}
+        self._adapted: dict[tuple[object, ...], list[Strategy]] = {}
+
+    # Making strategies
+
+    def strategy(self, rule: Rule, split: Split, pending: Axes = (), carriers: Iterable[int] = ()) -> Strategy | None:
+        """The valid strategy nearest to this split; None if its lowering refuses it."""
+        key = (rule, split, pending, frozenset(carriers) if pending else frozenset())
+        if key not in self._strategies:
+            valid = self._legalised(*key)
+            if valid not in self._strategies:
+                self._strategies[valid] = self._evaluated(Strategy(*valid))
+            self._strategies[key] = self._strategies[valid]
+        return self._strategies[key]
+
+    @property
+    def replicated(self) -> Strategy:
+        found = self.strategy(self.rule, ((),) * len(self.rule.factors))
+        assert found is not None
+        return found
+
+    def _legalised(
+        self, rule: Rule, split: Split, pending: Axes, carriers: frozenset[int]
+    ) -> tuple[Rule, Split, Axes, frozenset[int]]:
+        if rule.annotation is not None:
+            allowed = [tuple(axis for axis in axes if not axis.bit & self.barred) for axes in split]
+            layout = rule.annotation.nearest(Layout(allowed), self.types[0].shape if self.op.name == PORT else None)
+            return rule, layout.dims, layout.partial, frozenset(range(self.operands) if layout.partial else ())
+        axes_of, taken = [], self.barred | clashes(pending)
+        for factor, even, axes in zip(rule.factors, rule.even, split):
+            kept = _unclashing(dividing_prefix(axes, factor.size) if even else axes, taken)
+            axes_of.append(factor.axes if isinstance(factor, Pinned) else () if isinstance(factor, Whole) else kept)
+            taken |= clashes(axes_of[-1])
+        shared = [factors for dims in rule.ports for factors in dims if len(factors) > 1]
+        for factors in shared * len(shared):  # clearing one factor may block another
+            blocked = False
+            for index in factors:
+                axes_of[index] = () if blocked else axes_of[index]
+                blocked = count(axes_of[index]) != rule.factors[index].size or blocked
+        return rule, tuple(axes_of), pending, carriers
+
+    def _evaluated(self, strategy: Strategy) -> Strategy | None:
+        rule, split = strategy.rule, strategy.split
+        layouts = []
+        for port, dims in enumerate(rule.ports):
+            is_result, own = port >= self.operands, {index for factors in dims for index in factors}
+            partial = rule.unreduced[is_result]
+            if is_result or port in strategy.carriers:
+                partial += strategy.pending
+            if is_result or port in rule.accumulates:
+                summed = (i for i, factor in enumerate(rule.factors) if isinstance(factor, Reduced) and i not in own)
+                partial += tuple(axis for index in summed for axis in split[index])
+            if rule.once and is_result and not self.types[port].opaque:
+                partial = self.target.devices.free_axes(self.op.manual)
+            layouts.append(Layout((joined_dim(rule, factors, split) for factors in dims), partial, rule.combiner))
+        strategy.layouts = tuple(layouts)
+        strategy.touched = sum(type.local(layout).bytes for type, layout in zip(self.types, layouts))
+        strategy.work, strategy.price = rule.flops, 0.0
+        for factor, axes in zip(rule.factors, split):
+            strategy.work *= tile_size(factor.size, axes) / (factor.size or 1)
+        if any(axes and isinstance(factor, Moved) for factor, axes in zip(rule.factors, split)):
+            try:
+                strategy.price = traffic_price(self.code(strategy), self.target.model)
+            except InfeasibleError:
+                return None
+        return strategy
+
+    def code(self, strategy: Strategy) -> Block:
+        """One device's code, from the tiles of the operands to those of the results."""
+        if strategy.code is None:
+            rule, layouts, n = strategy.rule, strategy.layouts, self.operands
+
+            def build(b: DeviceBuilder, *operands: Value) -> Sequence[Value]:
+                site = Site(b, self.op, rule, strategy.split, operands, layouts[:n], layouts[n:])
+                return rule.lower(site) if rule.lower else site.same(site.neutral_operands())
+
+            tiles = [type.local(layout) for type, layout in zip(self.types, layouts)]
+            strategy.code = record(self.target, self.op.manual, tiles[:n], build)
+            assert [value.type for value in strategy.code.results] == tiles[n:], f"{self.op.title} gives wrong tiles"
+        return strategy.code
+
+    def forget_code(self) -> None:
+        """For when the target's options have changed."""
+        for strategy in filter(None, self._strategies.values()):
+            strategy.code = None
+
+    # Fitting strategies to layouts
+
+    def merged(
+        self, rule: Rule, wishes: Iterable[tuple[int, Layout]], fixed: dict[int, Axes] | None = None, taken: int = 0
+    ) -> Split:
+        """Grant each port's wish, in order, as far as earlier ones leave room. `fixed` factors are settled."""
+        fixed = fixed or {}
+        split = [fixed.get(index, ()) for index in range(len(rule.factors))]
+        taken |= clashes(axis for i, axes in enumerate(split) if not isinstance(rule.factors[i], Whole) for axis in axes)
+        for port, layout in wishes:
+            for index, axes in project(rule, port, layout).items():
+                own = split[index]
+                if index not in fixed and axes[: len(own)] == own and not isinstance(rule.factors[index], Whole):
+                    split[index] += _unclashing(axes[len(own) :], taken)
+                    taken |= clashes(split[index])
+        return tuple(split)
+
+    def rehomed(self, strategy: Strategy, wanted: Iterable[Axes], settled: Iterable[int] = ()) -> Iterator[Strategy]:
+        """Variants that put the wanted axes which the strategy leaves idle on one of its other factors."""
+        rule, split = strategy.rule, strategy.split
+        taken = self.barred | clashes(axis for axes in (*split, strategy.pending) for axis in axes)
+        idle = _unclashing(dict.fromkeys(axis for axes in wanted for axis in axes if not axis.bit & taken), taken)
+        for index, factor in enumerate(rule.factors):
+            if idle and index not in settled and factor.size >= count(split[index]) * idle[0].size:
+                wider = (*split[:index], split[index] + idle, *split[index + 1 :])
+                variant = self.strategy(rule, wider, strategy.pending, strategy.carriers)
+                if variant is not None and variant is not strategy:
+                    yield variant
+
+    def adapted(self, current: Strategy, port: int, layout: Layout) -> list[Strategy]:
+        """Other strategies that suit `layout` at this port, and are otherwise as like the current one as can be."""
+        key = current, port, layout
+        found = self._adapted.get(key)
+        if found is None:
+            every = (each for rule in self.rules for each in self._adapted_by(rule, current, port, layout))
+            found = self._adapted[key] = _distinct(every, current)
+        return found
+
+    def _adapted_by(self, rule: Rule, current: Strategy, port: int, layout: Layout) -> Iterator[Strategy]:
+        others = [(other, current.layouts[other]) for other in self.by_weight if other != port]
+        for wish, pending, carriers in self._sum_options(rule, current, port, layout):
+            fixed = project(rule, port, wish)
+            made = self.strategy(rule, self.merged(rule, others, fixed, clashes(pending)), pending, carriers)
+            if made is not None:
+                yield made
+                if made.work > current.work or (rule is self.rule and made.layouts[port].tiles < wish.tiles):
+                    loose = made.layouts[port].tiles < wish.tiles
+                    yield from self.rehomed(made, (*wish.dims, *current.split), () if loose else fixed)
+
+    def _sum_options(
+        self, rule: Rule, current: Strategy, port: int, layout: Layout
+    ) -> Iterator[tuple[Layout, Axes, Iterable[int]]]:
+        """What to do about pending sums: the layout to follow, the axes to carry, and the operands that carry them."""
+        yield layout, (), ()
+        is_result = port >= self.operands
+        if layout.partial and layout.combiner == "add":
+            made_here = {axis for axes in current.split for axis in axes} if is_result else ()
+            for carriers in rule.linear:
+                if is_result or port in carriers:
+                    yield layout, layout.partial, carriers
+                    yield layout, tuple(axis for axis in layout.partial if axis not in made_here), carriers
+        elif current.pending and not is_result and rule.linear and not clashes(layout.axes) & clashes(current.pending):
+            yield layout, current.pending, current.carriers
+        if layout.partial and not is_result:
+            for d, (axes, size) in enumerate(zip(layout.dims, self.types[port].shape)):
+                if size % count(axes + layout.partial) == 0:
+                    yield layout.reduced().with_dim(d, axes + layout.partial), (), ()
+
+    def neighbours(self, current: Strategy) -> list[Strategy]:
+        """Strategies that take the axes off one factor, and perhaps put them on another."""
+        found = []
+        for rule in self.rules:
+            split = self.merged(rule, ((port, current.layouts[port]) for port in self.by_weight))
+            found.append(self.strategy(rule, split))
+            for index, axes in enumerate(split):
+                if axes and rule is current.rule and (fewer := self.strategy(rule, (*split[:index], (), *split[index + 1 :]))):
+                    found += [fewer, *self.rehomed(fewer, (axes,), (index,))]
+        return _distinct(filter(None, found), current)
+
+
+def _distinct(strategies: Iterable[Strategy], current: Strategy) -> list[Strategy]:
+    """The cheapest for each set of layouts, unless the current one is as good."""
+    best = {current.layouts: current}
+    for strategy in strategies:
+        rival = best.get(strategy.layouts)
+        if rival is None or (strategy.price, strategy.work) < (rival.price, rival.work):
+            best[strategy.layouts] = strategy
+    return [strategy for strategy in best.values() if strategy is not current]
+
+
+def _unclashing(axes: Iterable[Axis], taken: int) -> Axes:
+    """The longest prefix that clashes neither with `taken` nor with itself."""
+    kept = []
+    for axis in axes:
+        if axis.bit & taken:
+            break
+        kept.append(axis)
+        taken |= axis.clash
+    return tuple(kept)

@@ -1,0 +1,1 @@
+"""Building per-device code, and working on it once it is built."""

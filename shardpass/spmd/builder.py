@@ -1,0 +1,200 @@
+"""A builder that knows which device it is on, and can talk to the others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from shardpass.cost import CostModel, received
+from shardpass.devices import Devices, by_mesh_axis, groups
+from shardpass.graph.attrs import Attrs, i64, i64_matrix
+from shardpass.graph.builder import Builder
+from shardpass.graph.ops import Block, Value, remove_dead_ops
+from shardpass.graph.types import INDEX, Scalar, Type
+from shardpass.layout import Axes, Axis, count
+from shardpass.planning.reshard import ReshardPlanner
+
+_CHANNEL = "#stablehlo.channel_handle<handle = 1, type = 1>"  # the writer numbers them
+
+
+class Traffic(NamedTuple):
+    """The `info` of a collective that we added: the axes that it crosses, and the reasons that it is there."""
+
+    axes: Axes
+    reasons: tuple[Any, ...] = ()
+
+
+class Target:
+    """What per-device code is built for, and what is worked out once for it."""
+
+    def __init__(self, devices: Devices, model: CostModel) -> None:
+        self.devices, self.model = devices, model
+        self.planner = ReshardPlanner(devices, model)
+        self.per_axis_collectives = False
+        self._groups: dict[tuple[Axes, bool], str] = {}
+        self._bodies: dict[tuple[str, str], Block] = {}
+
+    def groups(self, axes: Axes, global_ids: bool) -> str:
+        """The replica groups of a collective. Global ids count the devices of all replicas."""
+        if (axes, global_ids) not in self._groups:
+            bases = range(0, self.devices.size * (self.devices.replicas if global_ids else 1), self.devices.size)
+            within = groups(axes)
+            self._groups[axes, global_ids] = i64_matrix([[base + d for d in group] for base in bases for group in within])
+        return self._groups[axes, global_ids]
+
+    def combiner_body(self, combiner: str, element: str) -> Block:
+        if (combiner, element) not in self._bodies:
+            scalars = [Type((), element)] * 2
+            self._bodies[combiner, element] = Builder.body(scalars, lambda b, x, y: [b.binary(combiner, x, y)])
+        return self._bodies[combiner, element]
+
+
+class DeviceBuilder(Builder):
+    """`manual` names the axes that a manual region has taken."""
+
+    def __init__(self, target: Target, manual: Axes = ()) -> None:
+        super().__init__()
+        self.target, self.manual = target, manual
+
+    # Where this device is
+
+    def device_id(self) -> Value:
+        return self.convert(self.op("partition_id", (), Type((), "ui32")), INDEX.element)
+
+    def coordinate(self, axes: Axes) -> Value:
+        """This device's joint coordinate on the axes, as an i32 scalar."""
+        if not axes:
+            return self.constant(0)
+        grid, position = axes[0].grid, self.device_id()
+        if not grid.natural:
+            position = self._entry(grid.positions, position)
+        joint = None
+        for run in _adjacent_runs(axes):
+            digit = self.binary("divide", position, run[-1].stride)
+            if run[0] is not grid.axes[0]:
+                digit = self.binary("remainder", digit, count(run))
+            joint = digit if joint is None else self.binary("add", self.binary("multiply", joint, count(run)), digit)
+        assert joint is not None
+        return joint
+
+    def offset(self, axes: Axes, tile: int) -> Value:
+        """Where this device's tile of a dimension starts: an i32 scalar, or i64 if the dimension is too long."""
+        element = INDEX.element if tile * count(axes) < 2**30 else "i64"
+        return self.binary("multiply", self.convert(self.coordinate(axes), element), tile)
+
+    def positions(self, axes: Axes, tile: int, length: int | None = None) -> Value:
+        """The global indices of this device's tile of a dimension, or of `length` positions from its start."""
+        offset = self.offset(axes, tile)
+        iota = self.iota(offset.type.with_shape((tile if length is None else length,)))
+        return self.binary("add", iota, offset) if axes and tile else iota
+
+    def lookup(self, axes: Axes, table: Sequence[int | None]) -> Value | int:
+        """This device's entry in a table by coordinate; a plain number if all are equal. None is any number."""
+        known = [entry for entry in table if entry is not None] or [0]
+        if len(set(known)) == 1:
+            return known[0]
+        return self._entry([known[0] if entry is None else entry for entry in table], self.coordinate(axes))
+
+    def _entry(self, table: Sequence[int], index: Value) -> Value:
+        element = INDEX.element if max(map(abs, table)) < 2**30 else "i64"
+        return self.reshape(self.dynamic_slice(self.table(table, element), {0: index}, (1,)), ())
+
+    def is_first(self, axes: Axes) -> Value:
+        return self.compare("EQ", self.coordinate(axes), 0)
+
+    def where(self, condition: Value, dim: int, yes: Value, no: Value | Scalar) -> Value:
+        """Select by a condition with one entry for each index of a dimension."""
+        return self.select(self.broadcast(condition, yes.shape, (dim,)), yes, no)
+
+    def mask_padding(self, value: Value, dim: int, size: int, axes: Axes, fill: Value | Scalar) -> Value:
+        """Overwrite the garbage at the end of a dimension whose global length is `size`."""
+        tile = value.shape[dim]
+        if tile * count(axes) == size:
+            return value
+        return self.where(self.compare("LT", self.positions(axes, tile), size), dim, value, fill)
+
+    # Collectives
+
+    def runs(self, axes: Axes) -> list[Axes]:
+        """The axes as one collective may cross them."""
+        return by_mesh_axis(axes) if self.target.per_axis_collectives else [axes] if axes else []
+
+    def _collective(
+        self, name: str, value: Value, type: Type, axes: Axes, combiner: str | None = None, **attrs: str
+    ) -> Value:
+        attrs["channel_handle"] = _CHANNEL
+        if name != "collective_permute":
+            attrs["replica_groups"] = self.target.groups(axes, global_ids=name != "all_to_all")
+        if name in ("all_gather", "all_reduce", "reduce_scatter"):
+            attrs["use_global_device_ids"] = "unit"
+        regions = (self.target.combiner_body(combiner, type.element),) if combiner else ()
+        return self.emit(f"stablehlo.{name}", (value,), (type,), Attrs(attrs), regions, Traffic(axes))[0]
+
+    def all_gather(self, value: Value, dim: int, axes: Axes) -> Value:
+        for run in reversed(self.runs(axes)):
+            type = value.type.with_dim(dim, value.shape[dim] * count(run))
+            value = self._collective("all_gather", value, type, run, all_gather_dim=i64(dim))
+        return value
+
+    def all_reduce(self, value: Value, axes: Axes, combiner: str = "add") -> Value:
+        for run in self.runs(tuple(sorted(axes))):
+            value = self._collective("all_reduce", value, value.type, run, combiner)
+        return value
+
+    def reduce_scatter(self, value: Value, dim: int, axes: Axes, combiner: str = "add") -> Value:
+        for run in self.runs(axes):
+            type = value.type.with_dim(dim, value.shape[dim] // count(run))
+            value = self._collective("reduce_scatter", value, type, run, combiner, scatter_dimension=i64(dim))
+        return value
+
+    def all_to_all(self, value: Value, split: int, concat: int, axes: Axes) -> Value:
+        """One collective, whatever the axes: see `runs`."""
+        n, shape = count(axes), list(value.shape)
+        shape[split] //= n
+        shape[concat] *= n
+        attrs = {"split_dimension": i64(split), "concat_dimension": i64(concat), "split_count": i64(n)}
+        return self._collective("all_to_all", value, value.type.with_shape(shape), axes, None, **attrs)
+
+    def permute_devices(self, value: Value, pairs: Iterable[tuple[int, int]], axes: Axes) -> Value:
+        """`pairs` are (sender, receiver) device ids. A device that is no receiver gets zeros."""
+        listed = i64_matrix(sorted(pairs))
+        return self._collective("collective_permute", value, value.type, axes, source_target_pairs=listed)
+
+    def permute(self, value: Value, axes: Axes, pairs: Sequence[tuple[int, int]]) -> Value:
+        """`pairs` are (sender, receiver) coordinates on the axes."""
+        return self.permute_devices(value, ((group[s], group[r]) for group in groups(axes) for s, r in pairs), axes)
+
+    # Alternatives
+
+    def cheapest(self, inputs: Sequence[Value], *ways: Callable[..., Sequence[Value]]) -> list[Value]:
+        """Try each way on a builder of its own, with stand-ins for the inputs, and keep the one with least traffic."""
+        types = [value.type for value in inputs]
+        tried = [record(self.target, self.manual, types, way) for way in ways]
+        return self.inline(min(tried, key=lambda block: traffic_price(block, self.target.model)), inputs)
+
+
+def record(target: Target, manual: Axes, types: Iterable[Type], build: Callable[..., Sequence[Value]]) -> Block:
+    """What `build` makes of a builder and arguments of these types, kept to be priced and inlined."""
+    builder, arguments = DeviceBuilder(target, manual), [Value(type) for type in types]
+    block = Block(arguments, builder.ops, list(build(builder, *arguments)))
+    remove_dead_ops(block)
+    return block
+
+
+def traffic_price(block: Block, model: CostModel) -> float:
+    price = 0.0
+    for op in block.ops:
+        if isinstance(op.info, Traffic):
+            size = sum(value.type.bytes for value in op.operands)
+            price += model.price(received(op.name.partition(".")[2], size, count(op.info.axes)), op.info.axes)
+    return price
+
+
+def _adjacent_runs(axes: Axes) -> list[list[Axis]]:
+    runs = [[axes[0]]]
+    for axis in axes[1:]:
+        if runs[-1][-1].stride == axis.stride * axis.size:
+            runs[-1].append(axis)
+        else:
+            runs.append([axis])
+    return runs

@@ -1,0 +1,146 @@
+"""Merges small collectives of one kind into one, on a flat buffer, which every back end takes.
+
+An op's *depth* is the most collectives on any path to it. Collectives of one depth cannot depend on one another,
+and merging them cannot make a cycle.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from shardpass.graph.attrs import Attrs, i64
+from shardpass.graph.builder import Builder
+from shardpass.graph.ops import BARRIER, COLLECTIVES, CONTROL_FLOW, Block, Op, Value, is_pure, uses
+from shardpass.spmd.builder import Traffic
+
+DEFAULT_MAX_BYTES = 1 << 16
+
+# For each kind: the attribute of the dimension that it cuts in the operand, and of the one that it joins in the result.
+_DIMENSIONS = {
+    "stablehlo.all_reduce": (None, None),
+    "stablehlo.collective_permute": (None, None),
+    "stablehlo.all_gather": (None, "all_gather_dim"),
+    "stablehlo.reduce_scatter": ("scatter_dimension", None),
+    "stablehlo.all_to_all": ("split_dimension", "concat_dimension"),
+}
+
+
+def combine(block: Block, max_bytes: int) -> None:
+    _combine(block, max_bytes, {})
+
+
+def _combine(block: Block, max_bytes: int, replaced: dict[Value, Value]) -> None:
+    batches = _batches(block, max_bytes)
+    if batches:
+        block.ops = _scheduled(block.ops, batches)
+    ops: list[Op] = []
+    for op in block.ops:
+        if replaced:
+            op.operands = [replaced.get(value, value) for value in op.operands]
+        for region in op.regions if op.name in CONTROL_FLOW else ():
+            _combine(region, max_bytes, replaced)
+        batch = batches.get(op)
+        if batch is None:
+            ops.append(op)
+        elif op is batch[-1]:
+            b = Builder()
+            b.loc = op.loc
+            replaced.update(zip((each.result for each in batch), _merged(b, batch)))
+            ops += b.ops
+    block.ops, block.results = ops, [replaced.get(value, value) for value in block.results]
+
+
+def _batches(block: Block, max_bytes: int) -> dict[Op, list[Op]]:
+    """The batch of each collective that has company. None reaches across an effect, a barrier or control flow."""
+    depths: dict[Value, int] = {}
+    filling: dict[tuple[object, ...], tuple[list[Op], int]] = {}
+    batches: dict[Op, list[Op]] = {}
+    for op in block.ops:
+        depth = 0
+        for value in op.operands:
+            if depths.get(value, 0) > depth:
+                depth = depths[value]
+        if op.name in COLLECTIVES:
+            depth += 1
+            size = max(op.operands[0].type.bytes, op.result.type.bytes)
+            if op.name in _DIMENSIONS and len(op.operands) == 1 and 0 < size <= max_bytes:
+                shared = op.attrs.without("channel_handle", *filter(None, _DIMENSIONS[op.name]))
+                has_channel = op.attrs.field("channel_handle", "handle") > (0,)
+                key = depth, op.name, shared, has_channel, op.regions, op.operands[0].type.element, op.result.type.element
+                batch, total = filling.get(key, ([], 0))
+                if total + size > max_bytes:
+                    batch, total = [], 0
+                batch.append(op)
+                filling[key], batches[op] = (batch, total + size), batch
+        elif op.name in CONTROL_FLOW or op.name == BARRIER or not is_pure(op):
+            filling.clear()
+        if depth:
+            for value in op.results:
+                depths[value] = depth
+    return {op: batch for op, batch in batches.items() if len(batch) > 1}
+
+
+def _scheduled(ops: list[Op], batches: dict[Op, list[Op]]) -> list[Op]:
+    """The ops in their old order, except that a batch waits for its last member, and its users wait with it."""
+    order: list[Op] = []
+    waiting: dict[Value, list[Op]] = {}  # values that are not made yet, with the ops that need them
+    missing: dict[Op, int] = {}
+    ready: dict[int, int] = {}
+    for op in ops:
+        late = [value for value in uses(op) if value in waiting] if waiting else ()
+        if not late and op not in batches:
+            order.append(op)
+            continue
+        missing[op] = len(late)
+        for value in late:
+            waiting[value].append(op)
+        waiting.update((value, []) for value in op.results)
+        runnable = [] if late else [op]
+        for each in runnable:
+            batch = batches.get(each, [each])
+            ready[id(batch[0])] = ready.get(id(batch[0]), 0) + 1
+            for member in batch if ready[id(batch[0])] == len(batch) else ():
+                order.append(member)
+                for user in (user for value in member.results for user in waiting.pop(value)):
+                    missing[user] -= 1
+                    if not missing[user]:
+                        runnable.append(user)
+    return order
+
+
+def _merged(b: Builder, batch: Sequence[Op]) -> list[Value]:
+    """One collective on a matrix with a row for each piece that a device sends or receives."""
+    first = batch[0]
+    cut, joined = _DIMENSIONS[first.name]
+    source, result = first.operands[0].type, first.result.type
+    group = first.attrs.integer("split_count") or max(source.size, result.size) // min(source.size, result.size)
+    rows_in, rows_out = group if cut else 1, group if joined else 1
+
+    pieces, shapes = [], []
+    for op in batch:
+        value = op.operands[0]
+        dim = op.attrs.integer(cut) if cut else 0
+        shape = [size // rows_in if d == dim else size for d, size in enumerate(value.shape)]
+        spread = b.reshape(value, (*shape[:dim], rows_in, *shape[dim:]))
+        pieces.append(b.reshape(b.transpose(spread, _moved(dim, 0, len(shape) + 1)), (rows_in, value.type.size // rows_in)))
+        shapes.append(shape)
+    buffer = b.concatenate(pieces, 1)
+
+    attrs = Attrs(first.attrs.by_name, **{name: i64(0) for name in (cut, joined) if name})
+    reasons = tuple(reason for op in batch if op.info for reason in op.info.reasons)
+    info = Traffic(first.info.axes, reasons) if first.info else None
+    type = result.with_shape((rows_out, buffer.shape[1]))
+    buffer = b.emit(first.name, (buffer,), (type,), attrs, first.regions, info)[0]
+
+    results, start = [], 0
+    for op, piece, shape in zip(batch, pieces, shapes):
+        own = b.reshape(b.slice(buffer, {1: range(start, start := start + piece.shape[1])}), (rows_out, *shape))
+        dim = op.attrs.integer(joined) if joined else 0
+        results.append(b.reshape(b.transpose(own, _moved(0, dim, len(shape) + 1)), op.result.shape))
+    return results
+
+
+def _moved(source: int, target: int, rank: int) -> list[int]:
+    order = [d for d in range(rank) if d != source]
+    order.insert(target, source)
+    return order

@@ -1,0 +1,184 @@
+"""Carries out the shift planner's plans: every halo, slice, pad and realignment of a split dimension."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from shardpass.graph.ops import Value
+from shardpass.graph.types import Scalar
+from shardpass.layout import Axes, count
+from shardpass.planning.shift import Interval, Run, plan_rounds
+from shardpass.spmd.builder import DeviceBuilder
+
+
+class Read(NamedTuple):
+    """What each shard wants of one dimension.
+
+    `run` lays the source out along a line, of which the first `size` positions matter.
+    Shard j, by its coordinate on `axes`, wants `length` positions from `j * pitch` on.
+    """
+
+    run: Run
+    size: int
+    axes: Axes
+    length: int
+    pitch: int
+
+    def needs(self) -> list[Interval | None]:
+        """The source positions that each shard needs."""
+        starts = (shard * self.pitch for shard in range(count(self.axes)))
+        return [self.run.clipped(start, min(start + self.length, self.size)).sources() for start in starts]
+
+
+class _Span(NamedTuple):
+    """Global positions [start, stop) lie in the pool at their own number plus `shift`."""
+
+    start: int
+    stop: int
+    shift: int
+
+
+def fetch(
+    b: DeviceBuilder, value: Value, shape: Sequence[int], held: Sequence[Axes], requests: Sequence[Mapping[int, Read]]
+) -> list[Value]:
+    """For each request, a read for some dimensions, this device's window. Where the run does not reach, it is garbage.
+
+    `value` is a tile of a tensor of `shape`. Each dimension that is read is `held` whole or split by the read's axes.
+    All requests name the same dimensions, and what several of them need is sent once.
+    """
+    pools: dict[int, list[list[_Span]]] = {}
+    # Dimensions that shrink go first, so that later messages are thin. Going one by one brings the corners along.
+    for dim in sorted(requests[0], key=lambda d: max(request[d].length for request in requests) / value.shape[d]):
+        reads = list(dict.fromkeys(request[dim] for request in requests))
+        value, spans = _pool(b, value, dim, shape[dim], bool(held[dim]), reads)
+        if len(reads) == 1:
+            value = _pick(b, value, dim, spans, reads[0])
+        else:
+            pools[dim] = spans
+    windows = []
+    for request in requests:
+        window = value
+        for dim, spans in pools.items():
+            window = _pick(b, window, dim, spans, request[dim])
+        windows.append(window)
+    return windows
+
+
+def overlay(b: DeviceBuilder, window: Value, request: Mapping[int, Read], background: Value | Scalar) -> Value:
+    """The window where the request's runs reach, and the background elsewhere."""
+    mask = None
+    for dim, read in request.items():
+        run, tests = read.run, []
+        positions = b.positions(read.axes, read.pitch, read.length)
+        if run.start > 0:
+            tests.append(b.compare("GE", positions, run.start))
+        if run.last < read.size - 1:
+            tests.append(b.compare("LE", positions, run.last))
+        if run.step > 1:
+            tests.append(b.compare("EQ", b.binary("remainder", positions, run.step), run.start % run.step))
+        for test in tests:
+            spread = b.broadcast(test, window.shape, (dim,))
+            mask = spread if mask is None else b.binary("and", mask, spread)
+    return window if mask is None else b.select(mask, window, background)
+
+
+def retile(b: DeviceBuilder, value: Value, dim: int, axes: Axes, size: int, tile: int) -> Value:
+    """The same dimension of `size`, split by the same axes, in tiles of another length."""
+    shape, held = list(value.shape), [()] * value.type.rank
+    shape[dim] = size
+    request = {dim: Read(Run(0, size), size, axes, tile, tile)}
+    return fetch(b, value, shape, [*held[:dim], axes, *held[dim + 1 :]], [request])[0]
+
+
+def held_part(b: DeviceBuilder, value: Value, dim: int, axes: Axes, start: Value, length: int, fill: Scalar) -> Value:
+    """`length` positions of a split dimension from a global `start` on, with `fill` for those that others hold.
+
+    The positions must all exist, and `start` has the type of the builder's offsets.
+    """
+    tile = value.shape[dim]
+    taken = min(length, tile)
+    wanted = b.binary("subtract", start, b.offset(axes, tile))
+    nearest = b.clamp(0, wanted, tile - taken)
+    piece = b.dynamic_slice(value, {dim: nearest}, value.type.with_dim(dim, taken).shape)
+    if length == 1:
+        return b.select(b.compare("EQ", wanted, nearest), piece, fill)
+    moved = b.clamp(0, b.binary("add", b.binary("subtract", wanted, nearest), length), length + taken)
+    padded = b.pad(piece, {dim: (length, length, 0)}, fill)
+    return b.dynamic_slice(padded, {dim: moved}, value.type.with_dim(dim, length).shape)
+
+
+def slide(b: DeviceBuilder, value: Value, dim: int, axes: Axes, starts: Sequence[int | None], length: int) -> Value:
+    """`length` positions from each shard's own start on. Outside the value, and for a start of None, it is garbage."""
+    known = [start for start in starts if start is not None] or [0]
+    low, high = min(known), max(known)
+    reach = b.window(value, dim, low, high - low + length) if low == high or low < 0 else value
+    if low == high:
+        return reach
+    if low >= 0:
+        low, reach = 0, b.window(value, dim, 0, max(value.shape[dim], high + length))
+    start = b.lookup(axes, [None if start is None else start - low for start in starts])
+    assert isinstance(start, Value)
+    return b.dynamic_slice(reach, {dim: start}, value.type.with_dim(dim, length).shape)
+
+
+def _pool(
+    b: DeviceBuilder, value: Value, dim: int, size: int, split: bool, reads: Sequence[Read]
+) -> tuple[Value, list[list[_Span]]]:
+    """The tile with all that the reads need from other shards beside it, and where each shard finds what."""
+    axes, tile = reads[0].axes, value.shape[dim]
+    shards = range(count(axes))
+    if not split:
+        return value, [[_Span(0, size, 0)] for _ in shards]
+    needs = [[need for need in wanted if need] for wanted in zip(*(read.needs() for read in reads))]
+    rounds = plan_rounds(needs, size, tile)
+    own = sum(each.length for each in rounds if each.side < 0)
+    spans = [[_Span(j * tile, min(size, (j + 1) * tile), own - j * tile)] for j in shards]
+    before, after, base = [], [], 0
+    for each in rounds:
+        if each.side >= 0 and not after:
+            base = own + tile
+        starts: list[int | None] = [None] * len(shards)
+        for sender, receiver, start, stop in each.messages:
+            # A short message is aligned with the receiver's tile, so that the two make one span.
+            aligned = stop - each.length if each.side < 0 else start
+            local = starts[sender] = min(max(aligned - sender * tile, 0), tile - each.length)
+            spans[receiver].append(_Span(start, stop, base - sender * tile - local))
+        sent = slide(b, value, dim, axes, starts, each.length)
+        arrived = b.permute(sent, axes, [message[:2] for message in each.messages])
+        (before if each.side < 0 else after).append(arrived)
+        base += each.length
+    return b.concatenate([*before, value, *after], dim), [sorted(each) for each in spans]
+
+
+def _pick(b: DeviceBuilder, pool: Value, dim: int, spans: list[list[_Span]], read: Read) -> Value:
+    """Assemble the stretch of the source under each shard's window, then thin, turn and spread it as the run says."""
+    run, needs = read.run, read.needs()
+    placed = [divmod(shard * read.pitch - run.start, run.step) if need else None for shard, need in enumerate(needs)]
+    phases = [place and place[1] for place in placed]
+    terms = (max(phase or 0 for phase in phases) + read.length - 1) // run.step + 1
+    stretch = (terms - 1) * abs(run.stride) + 1
+
+    pieces: list[list[tuple[int, int]]] = []  # for each shard: from where in the stretch, and from where in the pool
+    for need, place, held in zip(needs, placed, spans):
+        pieces.append([])
+        if need and place:
+            origin = run.source + (place[0] if run.stride > 0 else place[0] + terms - 1) * run.stride
+            for span in held:
+                overlaps = span.start < need[1] and need[0] < span.stop
+                if overlaps and (not pieces[-1] or pieces[-1][-1][1] != origin + span.shift):
+                    pieces[-1].append((span.start - origin, origin + span.shift))
+
+    result = slide(b, pool, dim, read.axes, [own[0][1] if own else None for own in pieces], stretch)
+    for i in range(1, max(map(len, pieces))):
+        more = slide(b, pool, dim, read.axes, [own[i][1] if i < len(own) else None for own in pieces], stretch)
+        begins = b.lookup(read.axes, [own[i][0] if i < len(own) else stretch if own else None for own in pieces])
+        index = b.iota(begins.type.with_shape((stretch,))) if isinstance(begins, Value) else b.positions((), stretch)
+        result = b.where(b.compare("GE", index, begins), dim, more, result)
+
+    result = b.slice(result, {dim: range(0, stretch, abs(run.stride))})
+    if run.stride < 0:
+        result = b.reverse(result, (dim,))
+    if run.step > 1:
+        result = slide(b, b.pad(result, {dim: (0, 0, run.step - 1)}), dim, read.axes, phases, read.length)
+    return result
