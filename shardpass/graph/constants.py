@@ -57,9 +57,11 @@ def splat_of(value: Value, depth: int = _MAX_DEPTH) -> Scalar | None:
 
 def _splat_literal(op: Op) -> Scalar | None:
     type = op.result.type
-    if type.opaque or type.is_quantized or not getattr(op.attrs.by_name["value"], "is_splat", type.size == 1):
+    if type.opaque or type.is_quantized or type.is_complex:
         return None
-    found = re.match(r"dense<\[*\(?([-+.\w]+)(?:,\s*-?0\.0+e\+00\))?\]*>", op.attrs.text("value"))
+    if not getattr(op.attrs.by_name["value"], "is_splat", type.size == 1):
+        return None
+    found = re.match(r"dense<\[*([-+.\w]+)\]*>", op.attrs.text("value"))
     if found is None:
         return None
     text = found[1]

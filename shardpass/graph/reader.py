@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from jaxlib.mlir import ir
 
 from shardpass.errors import ShardpassError
 from shardpass.graph.attrs import NO_ATTRS, Attrs
-from shardpass.graph.ops import BARRIER, CONTROL_FLOW, TUPLES, Block, Function, Nesting, Op, Value
+from shardpass.graph.ops import BARRIER, CONTROL_FLOW, ORIGINAL, TUPLES, Block, Function, Nesting, Op, Value
 from shardpass.graph.types import Type
 from shardpass.locations import position_of
 
@@ -82,7 +83,10 @@ class Reader:
         types, known_attrs, ops = self._types, self._attrs, block.ops
         for view in source.operations:
             op = view.operation
-            items = tuple(op.attributes.items())
+            try:
+                items = tuple(op.attributes.items())
+            except TypeError:
+                items = (*_readable_attributes(op), (ORIGINAL, op))
             attrs = known_attrs.get(items)
             if attrs is None:
                 attrs = known_attrs[items] = Attrs(dict(items))
@@ -115,6 +119,12 @@ class Reader:
         ops.append(Op(name, _leaves(operands), _leaves(shaped), attrs, blocks, op.location))
         results = iter(ops[-1].results)
         return [_nest(entry, results) for entry in shaped]
+
+
+def _readable_attributes(op: Any) -> Iterator[tuple[str, Any]]:
+    for name in op.attributes:
+        with suppress(TypeError):
+            yield name, op.attributes[name]
 
 
 def _leaves(entries: Iterable[Any]) -> list[Any]:

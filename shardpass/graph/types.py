@@ -93,12 +93,9 @@ class Type(Interned):
         return -0.0 if self.is_complex and combiner == "add" else None
 
     def literal(self, number: Scalar) -> str:
-        """A number as MLIR spells it for this element type."""
+        """A number as MLIR spells it for this real element type."""
         if self.is_bool:
             return "true" if number else "false"
-        if self.is_complex:
-            part = Type((), self.element[len("complex<") : -1])
-            return f"({part.literal(number)},{part.literal(number if number == 0 else 0)})"
         if not self.is_float:
             return str(int(number))
         if math.isinf(number):

@@ -8,7 +8,7 @@ from typing import Any
 from jaxlib.mlir import ir
 
 from shardpass.graph.attrs import Attrs
-from shardpass.graph.ops import CAPTURED, COLLECTIVES, TUPLES, Block, Function, Nesting, Op, Value
+from shardpass.graph.ops import CAPTURED, COLLECTIVES, ORIGINAL, TUPLES, Block, Function, Nesting, Op, Value
 from shardpass.graph.types import Type
 
 
@@ -27,7 +27,7 @@ class Writer:
             found = self._attrs[attrs] = {
                 name: ir.Attribute.parse(value) if isinstance(value, str) else value
                 for name, value in attrs.items
-                if name not in (TUPLES, CAPTURED)
+                if name not in (TUPLES, CAPTURED, ORIGINAL)
             }
         return found
 
@@ -69,12 +69,26 @@ class Writer:
             attributes = known_attrs.get(attrs)
             if attributes is None:
                 attributes = self.attributes(attrs)
-            if op.regions or TUPLES in attrs.by_name or op.name in COLLECTIVES or len(op.results) != 1:
+            if ORIGINAL in attrs.by_name:
+                values.update(zip(op.results, self._cloned(op, operands, attributes, ip)))
+            elif op.regions or TUPLES in attrs.by_name or op.name in COLLECTIVES or len(op.results) != 1:
                 values.update(zip(op.results, self._general_op(op, operands, attributes, loc, ip)))
             else:
                 result = op.results[0]
                 type = types.get(result.type) or self._type(result.type)
                 values[result] = create(op.name, [type], operands, attributes, None, 0, loc, ip).result
+
+    def _cloned(self, op: Op, operands: list[Any], attributes: dict[str, ir.Attribute], ip: ir.InsertionPoint) -> Any:
+        made = op.attrs.by_name[ORIGINAL].clone(ip).operation
+        for name in [name for name in made.attributes if name.startswith("sdy.") or name == "mhlo.sharding"]:
+            del made.attributes[name]
+        for name, attribute in attributes.items():
+            made.attributes[name] = attribute
+        for i, operand in enumerate(operands):
+            made.operands[i] = operand
+        for result, value in zip(made.results, op.results):
+            result.set_type(self._type(value.type))
+        return made.results
 
     def _general_op(
         self, op: Op, operands: list[Any], attributes: dict[str, ir.Attribute], loc: Any, ip: ir.InsertionPoint

@@ -16,7 +16,7 @@ from shardpass.spmd.shifting import retile
 @rule("constant", "chlo.constant")
 def constant(op: Op) -> Rule:
     """A constant of one repeated number is made at its tile's size; any other is sliced."""
-    attribute = op.attrs.by_name["value"]
+    attribute = op.attrs.by_name.get("value")
     if not op.result.shape or not getattr(attribute, "is_splat", False) or op.result.type.is_quantized:
         return Rule([], unrelated(op.results), cheap=True)
 
