@@ -112,7 +112,9 @@ class Layout(Interned):
         return tuple(map(tile_size, shape, self.dims)) if self.tiles > 1 else shape
 
     def __repr__(self) -> str:
-        return f"{[list(axes) for axes in self.dims]}" + (f" {self.combiner}{list(self.partial)}" if self.partial else "")
+        return f"{[list(axes) for axes in self.dims]}" + (
+            f" {self.combiner}{list(self.partial)}" if self.partial else ""
+        )
 
 
 class Annotation(NamedTuple):

@@ -88,7 +88,9 @@ class Program:
         """The graph of a module that is partitioned, by us just now or before it was read."""
         self.per_device = self.graph()
         if OUTPUT_SHARDING not in self.per_device.attrs:
-            raise ShardpassError(f"this pass works on a partitioned module, which has {OUTPUT_SHARDING}; partition first")
+            raise ShardpassError(
+                f"this pass works on a partitioned module, which has {OUTPUT_SHARDING}; partition first"
+            )
         return self.per_device
 
     def problems(self) -> list[Problem]:
@@ -114,11 +116,16 @@ class Program:
             function = lowering.function()
             self.remarks += lowering.remarks
             # The module's attributes describe the first function; each of the others has its own.
-            functions.append(replace(function, attrs=_with_boundary(function.attrs, problem)) if functions else function)
+            functions.append(
+                replace(function, attrs=_with_boundary(function.attrs, problem)) if functions else function
+            )
         main = problems[0]
         self._graph = self.per_device = replace(graph, functions=functions, attrs=_with_boundary(graph.attrs, main))
         self.num_partitions = graph.devices.size
-        self.argument_shardings, self.result_shardings = _shardings(main, main.arguments), _shardings(main, main.results)
+        self.argument_shardings, self.result_shardings = (
+            _shardings(main, main.arguments),
+            _shardings(main, main.results),
+        )
         self.argument_types = tuple(node.op.result.type for node in main.arguments)
         self.result_types = tuple(node.op.result.type for node in main.results)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from jaxlib.mlir import ir
 
-from shardpass.devices import Devices
+from shardpass.devices import UNNAMED, Devices
 from shardpass.errors import ShardpassError
 from shardpass.graph.attrs import Attrs
 from shardpass.graph.ops import SHARDING_RULE
@@ -107,6 +107,9 @@ class Decoder:
     def port_annotations(self, attrs: Attrs, types: Sequence[Type]) -> list[Annotation | None]:
         """A port that has both dialects' shardings keeps both promises: XLA's closes the dimensions."""
         found = self.annotations(attrs, types)
+        for entry in self.stated(attrs):
+            if isinstance(entry, Sharding) and entry.mesh.size not in (1, self.devices.size):
+                raise _wrong_count(entry, self.devices.size)
         if "mhlo.sharding" in attrs and not isinstance(self.stated(attrs)[0], HloLeaf):
             return [each and each._replace(open=(False,) * len(each.open)) for each in found]
         return found
@@ -166,17 +169,27 @@ def _resolve(entry: Sharding | HloLeaf, type: Type | None, devices: int) -> Shar
     rank = None if type is None or type.opaque else type.rank
     if isinstance(entry, HloLeaf):
         return entry.sharding((entry.rank or 0) if rank is None else rank, devices, str(type or ""))
-    spelled, needed = f"sharding `{sdy.format(entry, None)}`", _devices_needed(entry)
-    if needed > devices or entry.mesh.size not in (1, devices):
-        raise ShardpassError(
-            f"{spelled} is for {needed} devices, but the program has {devices} (mhlo.num_partitions); "
-            "every mesh must cover all devices"
-        )
+    if _devices_needed(entry) > devices or devices % entry.mesh.size:
+        raise _wrong_count(entry, devices)
     if rank not in (None, len(entry.dims)) and entry.mesh.sole_device is None:
         raise ShardpassError(
-            f"{spelled} is for rank {len(entry.dims)}, but {type} has rank {rank}; give one `{{...}}` for each dimension"
+            f"sharding `{sdy.format(entry, None)}` is for rank {len(entry.dims)}, but {type} has rank {rank}; "
+            "give one `{...}` for each dimension"
         )
-    return entry
+    return entry if entry.mesh.size in (1, devices) else replace(entry, mesh=_repeated(entry.mesh, devices))
+
+
+def _repeated(mesh: Mesh, devices: int) -> Mesh:
+    """Inside a program, where no caller relies on it, a mesh over some of the devices is repeated over the others."""
+    ids = (base + device for base in range(0, devices, mesh.size) for device in mesh.device_ids)
+    return Mesh(((f"{UNNAMED}copies", devices // mesh.size), *mesh.axes), tuple(ids))
+
+
+def _wrong_count(sharding: Sharding, devices: int) -> ShardpassError:
+    return ShardpassError(
+        f"sharding `{sdy.format(sharding, None)}` is for {_devices_needed(sharding)} devices, but the program has "
+        f"{devices} (mhlo.num_partitions); the mesh must cover all devices"
+    )
 
 
 def _why_unsplittable(type: Type) -> str:

@@ -77,7 +77,9 @@ class _Exporter:
             return attrs.replace(**{"sdy.sharding": sdy.format(*self._named(leaves[0]))})
         # Shardy can say neither a tuple's sharding nor a manual argument's.
         spelled = [hlo.format(self._devices.sharding(leaf)) if leaf else "{unknown}" for leaf in leaves]
-        return attrs.replace(**{"mhlo.sharding": quoted(spelled[0] if nesting is None else f"{{{', '.join(spelled)}}}")})
+        return attrs.replace(
+            **{"mhlo.sharding": quoted(spelled[0] if nesting is None else f"{{{', '.join(spelled)}}}")}
+        )
 
     def _block(self, block: Block) -> Block:
         return replace(block, ops=[self._op(op) for op in block.ops])

@@ -136,7 +136,9 @@ class Inliner:
         values.update(zip(block.arguments, arguments))
         for op in block.ops:
             name = op.name
-            handler = handlers.get(f"@{op.attrs.string('call_target_name')}" if name == "stablehlo.custom_call" else name)
+            handler = handlers.get(
+                f"@{op.attrs.string('call_target_name')}" if name == "stablehlo.custom_call" else name
+            )
             try:
                 results = (handler or self._plain)(op, [values[operand] for operand in op.operands], frame)
             except ShardpassError as error:
@@ -324,7 +326,9 @@ class Inliner:
         self._has_flat_regions = True
         outside = self._decoder.annotations(op.attrs, [op.result.type])[0]
         outside = outside or Annotation.unconstrained(op.result.type.rank)
-        return [self._leave(operands[0], op.result.type, self._across(outside, self._stated.get(operands[0])), op, frame)]
+        return [
+            self._leave(operands[0], op.result.type, self._across(outside, self._stated.get(operands[0])), op, frame)
+        ]
 
     def _across(self, outside: Annotation, inside: Annotation | None) -> Annotation:
         """The outer annotation with the axes that the inner one makes manual: all of them, unless it says otherwise."""

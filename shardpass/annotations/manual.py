@@ -5,7 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from shardpass.errors import ShardpassError
-from shardpass.graph.ops import CONSTRAINT, CONTROL_FLOW, TO_GLOBAL, TO_LOCAL, Boundary, Function, Op, Value, is_pure, walk
+from shardpass.graph.ops import (
+    CONSTRAINT,
+    CONTROL_FLOW,
+    TO_GLOBAL,
+    TO_LOCAL,
+    Boundary,
+    Function,
+    Op,
+    Value,
+    is_pure,
+    walk,
+)
 from shardpass.graph.types import Type
 from shardpass.layout import Annotation, Axes, Axis, Layout, count, dividing_prefix
 

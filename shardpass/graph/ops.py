@@ -23,7 +23,14 @@ SHARDING_RULE = "sdy.sharding_rule"  # the attribute of a custom call that state
 
 COLLECTIVES = frozenset(
     f"stablehlo.{name}"
-    for name in ("all_gather", "all_reduce", "all_to_all", "reduce_scatter", "collective_permute", "collective_broadcast")
+    for name in (
+        "all_gather",
+        "all_reduce",
+        "all_to_all",
+        "reduce_scatter",
+        "collective_permute",
+        "collective_broadcast",
+    )
 )
 _EFFECTS = frozenset(f"stablehlo.{name}" for name in ("infeed", "outfeed", "send", "recv", "rng"))
 _KNOWN_DIALECTS = ("stablehlo.", "chlo.", "mhlo.", "sdy.", "shardpass.", "shape.", "tensor.", "arith.")

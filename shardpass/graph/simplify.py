@@ -67,7 +67,9 @@ class _Simplifier:
         carried = [i for i, value in enumerate(body.results) if value is not body.arguments[i]]
         for i, initial in enumerate(loop.operands):
             if body.results[i] is body.arguments[i]:
-                self._replaced.update(dict.fromkeys((condition.arguments[i], body.arguments[i], loop.results[i]), initial))
+                self._replaced.update(
+                    dict.fromkeys((condition.arguments[i], body.arguments[i], loop.results[i]), initial)
+                )
         loop.operands, loop.results, condition.arguments, body.arguments, body.results = (
             [values[i] for i in carried]
             for values in (loop.operands, loop.results, condition.arguments, body.arguments, body.results)

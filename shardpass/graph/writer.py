@@ -57,7 +57,9 @@ class Writer:
 
     def _nested_types(self, nestings: Iterable[Nesting], leaves: Iterator[Value]) -> list[ir.Type]:
         return [
-            self._type(next(leaves).type) if inner is None else ir.TupleType.get_tuple(self._nested_types(inner, leaves))
+            self._type(next(leaves).type)
+            if inner is None
+            else ir.TupleType.get_tuple(self._nested_types(inner, leaves))
             for inner in nestings
         ]
 

@@ -73,7 +73,9 @@ class ReshardPlanner:
         parents: dict[Layout, Layout] = {}
         total, remaining = 0.0, list(targets)
         while remaining:
-            edges = ((old, new) for new in (remaining if nearest_first else remaining[:1]) for old in (source, *parents))
+            edges = (
+                (old, new) for new in (remaining if nearest_first else remaining[:1]) for old in (source, *parents)
+            )
             old, new = min(edges, key=lambda edge: self.plan(type, *edge, manual).price)
             total += self.plan(type, old, new, manual).price
             parents[new] = old

@@ -44,8 +44,15 @@ class Run(NamedTuple):
         low, high = (-index, inner.length - 1 - index) if pace > 0 else (index - inner.length + 1, index)
         first = max(0, -(-low // abs(pace)))
         length = max(0, min(-((k - self.length) // period), high // abs(pace) + 1) - first)
-        start, source = self.start + (k + first * period) * self.step, inner.source + (index + first * pace) * inner.stride
-        return Run(start, length, source, period * self.step, pace * inner.stride) if length > 1 else Run(start, length, source)
+        start, source = (
+            self.start + (k + first * period) * self.step,
+            inner.source + (index + first * pace) * inner.stride,
+        )
+        return (
+            Run(start, length, source, period * self.step, pace * inner.stride)
+            if length > 1
+            else Run(start, length, source)
+        )
 
 
 class Message(NamedTuple):

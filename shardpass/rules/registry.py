@@ -83,7 +83,9 @@ def rule_for(op: Op) -> Rule:
     entry = entry_for(op.name)
     if op.name == "stablehlo.custom_call":
         entry = entries().get(f"@{op.attrs.string('call_target_name')}", entry)
-    dynamic = any(value.type.opaque and value.type.element.startswith("tensor") for value in (*op.operands, *op.results))
+    dynamic = any(
+        value.type.opaque and value.type.element.startswith("tensor") for value in (*op.operands, *op.results)
+    )
     made = entry.make(op) if entry and not dynamic and CAPTURED not in op.attrs else None
     return made or (run_once(op) if is_effect(op) else replicated(op))
 

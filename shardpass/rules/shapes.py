@@ -35,7 +35,9 @@ def iota(op: Op) -> Rule:
         b, type = site.b, site.types[0]
         if not site.axes(dims[dim]):
             return site.same()
-        return [b.broadcast(b.convert(b.positions(site.axes(dims[dim]), type.shape[dim]), type.element), type.shape, (dim,))]
+        return [
+            b.broadcast(b.convert(b.positions(site.axes(dims[dim]), type.shape[dim]), type.element), type.shape, (dim,))
+        ]
 
     quantized = op.result.type.is_quantized
     return Rule([], [[None if quantized and d == dim else f for d, f in enumerate(dims)]], lower=lower, cheap=True)
@@ -90,7 +92,9 @@ def reshape(op: Op) -> Rule:
                         value = retile(b, value, i, axes, size, tile)
             return [b.reshape(value, shape)]
 
-        return Rule([operand], [result], lower=lower, flow=Flow.FIRST, linear=[{0}], cheap=True, alternatives=alternatives)
+        return Rule(
+            [operand], [result], lower=lower, flow=Flow.FIRST, linear=[{0}], cheap=True, alternatives=alternatives
+        )
 
     mixed = [group for group in groups if len(group[0]) + len(group[1]) > 2]
     choices = [[group] for group in mixed] + ([mixed] if len(mixed) > 1 else [])

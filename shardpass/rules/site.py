@@ -40,7 +40,9 @@ class Site:
     def same(self, operands: Sequence[Value] | None = None, types: Sequence[Type] = (), **attrs: str) -> list[Value]:
         """The op itself, on the tiles, with some attributes changed."""
         op = self.op
-        changed = Attrs(op.attrs.without(SHARDING_RULE).by_name, **attrs) if attrs or SHARDING_RULE in op.attrs else None
+        changed = (
+            Attrs(op.attrs.without(SHARDING_RULE).by_name, **attrs) if attrs or SHARDING_RULE in op.attrs else None
+        )
         operands = self.operands if operands is None else operands
         return self.b.emit(op.name, operands, types or self.types, changed or op.attrs, op.regions)
 

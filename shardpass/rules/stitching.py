@@ -66,7 +66,9 @@ def _boxes(op: Op) -> list[Box] | None:
             return [Box(i, (*everything[:dim], Run(*span), *everything[dim + 1 :])) for i, span in placed]
         case "dynamic_slice" if shape and (starts := _static_starts(op.operands[1:], source, shape)):
             return [Box(0, tuple(Run(0, size, start) for size, start in zip(shape, starts)))]
-        case "dynamic_update_slice" if shape and (starts := _static_starts(op.operands[2:], shape, op.operands[1].shape)):
+        case "dynamic_update_slice" if shape and (
+            starts := _static_starts(op.operands[2:], shape, op.operands[1].shape)
+        ):
             return [Box(0, everything), Box(1, tuple(map(Run, starts, op.operands[1].shape)))]
     return None
 
@@ -109,7 +111,9 @@ def stitching(op: Op) -> Rule | None:
         unmoved: list[Dim] = [None if d in moved else factor for d, factor in enumerate(dims)]
         operands = [(unmoved if i in whole else dims) if i in tensors else () for i in range(len(op.operands))]
         lower = _lowering(stitch, moved)
-        return Rule(operands, [dims] * len(op.results), lower=lower, linear=linear, cheap=True, alternatives=alternatives)
+        return Rule(
+            operands, [dims] * len(op.results), lower=lower, linear=linear, cheap=True, alternatives=alternatives
+        )
 
     if not moved:
         return view()
@@ -151,7 +155,9 @@ def _lowering(stitch: Stitch, moved: list[int]) -> Lowering:
     return lower
 
 
-def _fetch(b: DeviceBuilder, value: Value, shape: Shape, held: Sequence[Axes], requests: list[dict[int, Read]]) -> list[Value]:
+def _fetch(
+    b: DeviceBuilder, value: Value, shape: Shape, held: Sequence[Axes], requests: list[dict[int, Read]]
+) -> list[Value]:
     """Boxes of one operand share their messages, unless they lie so far apart that this would send more."""
 
     def together(inner: DeviceBuilder, tile: Value) -> list[Value]:

@@ -74,7 +74,10 @@ class Lowering:
         if len(kept) == len(problem.arguments):
             for i, (attrs, node) in enumerate(zip(kept, problem.arguments)):
                 result = attrs.integer("tf.aliasing_output", -1)
-                if 0 <= result < len(problem.results) and problem.results[result].strategy.layouts[0] is not node.strategy.layouts[0]:
+                if (
+                    0 <= result < len(problem.results)
+                    and problem.results[result].strategy.layouts[0] is not node.strategy.layouts[0]
+                ):
                     kept[i] = attrs.without("tf.aliasing_output").replace(**{"jax.buffer_donor": "true"})
         return kept
 
@@ -195,7 +198,9 @@ class Lowering:
             arriving = project(rule, port, edge.layout).items() if edge else ()
             lost = (a for index, axes in arriving if isinstance(rule.factors[index], Whole) for a in axes)
             if edge and any(not axis.bit & used for axis in lost):
-                code = self._reshard(edge.type, edge.layout.reduced(), node.strategy.layouts[port].reduced(), edge.manual)
+                code = self._reshard(
+                    edge.type, edge.layout.reduced(), node.strategy.layouts[port].reduced(), edge.manual
+                )
                 received += block_traffic(code, self._target.devices)[0] * node.weight
         if received:
             message = f"{node.op.title} is computed replicated; gathering its operands costs each device {received:,.0f} bytes"

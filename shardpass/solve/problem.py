@@ -5,7 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from shardpass.graph.constants import splat_of, trip_count
-from shardpass.graph.ops import BARRIER, CONSTRAINT, CONTROL_FLOW, TO_GLOBAL, WHILE, Block, Function, Op, Value, leaf_ranges
+from shardpass.graph.ops import (
+    BARRIER,
+    CONSTRAINT,
+    CONTROL_FLOW,
+    TO_GLOBAL,
+    WHILE,
+    Block,
+    Function,
+    Op,
+    Value,
+    leaf_ranges,
+)
 from shardpass.layout import Axes, Layout
 from shardpass.rules.layouts import NEEDED, PASSED, PORT
 from shardpass.rules.registry import entry_for
@@ -53,7 +64,14 @@ class Edge:
     layout: Layout
 
     def __init__(self, value: Value, source: Node, port: int, scope: Scope, manual: Axes) -> None:
-        self.value, self.type, self.source, self.port, self.scope, self.manual = value, value.type, source, port, scope, manual
+        self.value, self.type, self.source, self.port, self.scope, self.manual = (
+            value,
+            value.type,
+            source,
+            port,
+            scope,
+            manual,
+        )
         self.weight = scope.weight
         self.uses: list[tuple[Node, int]] = []
 
@@ -205,7 +223,9 @@ class Problem:
             node.edges[1] = self._use(yielded, node, 1, body)
 
 
-def _stand_in(name: str, operands: Sequence[Value], results: list[Value], loc: object, manual: Axes, info: object = None) -> Op:
+def _stand_in(
+    name: str, operands: Sequence[Value], results: list[Value], loc: object, manual: Axes, info: object = None
+) -> Op:
     op = Op(name, operands, (), loc=loc, manual=manual, info=info)
     op.results = results
     return op

@@ -56,7 +56,10 @@ _States = tuple[_State | None, ...]
 def propagate(problem: Problem) -> None:
     """Set the `layout` of every edge."""
     stated = _annotations(problem)
-    blank = {rank: _State(Layout.replicated(rank), (True,) * rank, 0) for rank in {e.type.rank for e in problem.edges.values()}}
+    blank = {
+        rank: _State(Layout.replicated(rank), (True,) * rank, 0)
+        for rank in {e.type.rank for e in problem.edges.values()}
+    }
     states: dict[Edge | None, _State | None] = {edge: blank[edge.type.rank] for edge in problem.edges.values()}
     states[None] = None
     nodes = [node for node in problem.nodes if node.signature.rule.factors] + _group_nodes(problem)
@@ -170,7 +173,9 @@ def _step(signature: Signature, mode: _Mode, states: _States) -> list[tuple[int,
         if state is None or not offers or not (mode.backward if port < operands else mode.forward):
             continue
         # An elementwise operand gains no more than the result has.
-        bound = held[operands] if elementwise and port < operands < len(states) and signature.op.name != PASSED else None
+        bound = (
+            held[operands] if elementwise and port < operands < len(states) and signature.op.name != PASSED else None
+        )
         capped = [(i, common_prefix(axes, bound[i]) if bound else axes) for _, i, axes in offers]
         layout = _extended(rule, port, state, held[port], capped, signature)
         if layout is not state.layout:
@@ -198,7 +203,9 @@ def _extended(
         dim = next((d for d, factors in enumerate(rule.ports[port]) if index in factors), None)
         if dim is None or not state.open[dim] or shape[dim] <= 1 or offered[: len(own)] != own:
             continue
-        taken = state.reserved | clashes(layout.axes) | (0 if isinstance(rule.factors[index], Pinned) else signature.barred)
+        taken = (
+            state.reserved | clashes(layout.axes) | (0 if isinstance(rule.factors[index], Pinned) else signature.barred)
+        )
         for axis in offered[len(own) :]:
             wider = [*split[:index], (*split[index], axis), *split[index + 1 :]]
             if axis.bit & taken or joined_dim(rule, rule.ports[port][dim], wider) != (*layout.dims[dim], axis):

@@ -42,7 +42,9 @@ def _choose(signature: Signature, layouts: Layouts) -> tuple[Strategy, float]:
             total += planner.plan(signature.types[port], *ends, manual).price
         return total, strategy.touched
 
-    return min((s for s in dict.fromkeys((plain, *_candidates(signature, wishes))) if s.work <= limit), key=price), limit
+    return min(
+        (s for s in dict.fromkeys((plain, *_candidates(signature, wishes))) if s.work <= limit), key=price
+    ), limit
 
 
 def _plain(signature: Signature, wishes: list[tuple[int, Layout]]) -> Strategy:

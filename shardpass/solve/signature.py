@@ -159,7 +159,9 @@ class Signature:
         """Grant each port's wish, in order, as far as earlier ones leave room. `fixed` factors are settled."""
         fixed = fixed or {}
         split = [fixed.get(index, ()) for index in range(len(rule.factors))]
-        taken |= clashes(axis for i, axes in enumerate(split) if not isinstance(rule.factors[i], Whole) for axis in axes)
+        taken |= clashes(
+            axis for i, axes in enumerate(split) if not isinstance(rule.factors[i], Whole) for axis in axes
+        )
         for port, layout in wishes:
             for index, axes in project(rule, port, layout).items():
                 own = split[index]
@@ -226,7 +228,11 @@ class Signature:
             split = self.merged(rule, ((port, current.layouts[port]) for port in self.by_weight))
             found.append(self.strategy(rule, split))
             for index, axes in enumerate(split):
-                if axes and rule is current.rule and (fewer := self.strategy(rule, (*split[:index], (), *split[index + 1 :]))):
+                if (
+                    axes
+                    and rule is current.rule
+                    and (fewer := self.strategy(rule, (*split[:index], (), *split[index + 1 :])))
+                ):
                     found += [fewer, *self.rehomed(fewer, (axes,), (index,))]
         return _distinct(filter(None, found), current)
 

@@ -39,7 +39,9 @@ class Target:
         if (axes, global_ids) not in self._groups:
             bases = range(0, self.devices.size * (self.devices.replicas if global_ids else 1), self.devices.size)
             within = groups(axes)
-            self._groups[axes, global_ids] = i64_matrix([[base + d for d in group] for base in bases for group in within])
+            self._groups[axes, global_ids] = i64_matrix(
+                [[base + d for d in group] for base in bases for group in within]
+            )
         return self._groups[axes, global_ids]
 
     def combiner_body(self, combiner: str, element: str) -> Block:

@@ -66,7 +66,15 @@ def _batches(block: Block, max_bytes: int) -> dict[Op, list[Op]]:
             if op.name in _DIMENSIONS and len(op.operands) == 1 and 0 < size <= max_bytes:
                 shared = op.attrs.without("channel_handle", *filter(None, _DIMENSIONS[op.name]))
                 has_channel = op.attrs.field("channel_handle", "handle") > (0,)
-                key = depth, op.name, shared, has_channel, op.regions, op.operands[0].type.element, op.result.type.element
+                key = (
+                    depth,
+                    op.name,
+                    shared,
+                    has_channel,
+                    op.regions,
+                    op.operands[0].type.element,
+                    op.result.type.element,
+                )
                 batch, total = filling.get(key, ([], 0))
                 if total + size > max_bytes:
                     batch, total = [], 0
@@ -122,7 +130,9 @@ def _merged(b: Builder, batch: Sequence[Op]) -> list[Value]:
         dim = op.attrs.integer(cut) if cut else 0
         shape = [size // rows_in if d == dim else size for d, size in enumerate(value.shape)]
         spread = b.reshape(value, (*shape[:dim], rows_in, *shape[dim:]))
-        pieces.append(b.reshape(b.transpose(spread, _moved(dim, 0, len(shape) + 1)), (rows_in, value.type.size // rows_in)))
+        pieces.append(
+            b.reshape(b.transpose(spread, _moved(dim, 0, len(shape) + 1)), (rows_in, value.type.size // rows_in))
+        )
         shapes.append(shape)
     buffer = b.concatenate(pieces, 1)
 

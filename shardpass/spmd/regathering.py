@@ -93,10 +93,15 @@ def _gather_again(block: Block, gaps: list[_Gap]) -> None:
     fresh: dict[Value, Value] = {}
     for i, op in enumerate(block.ops):
         for gap in due.get(i, ()):
-            held = [gap.chain[0].operands[0], *(v for v in op.operands if v is not gap.chain[-1].result and v not in fresh)][:2]
+            held = [
+                gap.chain[0].operands[0],
+                *(v for v in op.operands if v is not gap.chain[-1].result and v not in fresh),
+            ][:2]
             ops.append(Op(BARRIER, held, [value.type for value in held], loc=op.loc))
             for each in gap.chain:
-                ops.append(Op(each.name, ops[-1].results[:1], [each.result.type], each.attrs, (), op.loc, (), each.info))
+                ops.append(
+                    Op(each.name, ops[-1].results[:1], [each.result.type], each.attrs, (), op.loc, (), each.info)
+                )
             fresh[gap.chain[-1].result] = ops[-1].result
         if fresh:
             op.operands = [fresh.get(value, value) for value in op.operands]

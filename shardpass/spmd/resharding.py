@@ -56,7 +56,9 @@ def _apply(b: DeviceBuilder, value: Value, type: Type, step: Step) -> Value:
 
 
 def _suffixes(longer: Layout, shorter: Layout) -> Suffixes:
-    return {d: more[len(less) :] for d, (more, less) in enumerate(zip(longer.dims, shorter.dims)) if len(more) > len(less)}
+    return {
+        d: more[len(less) :] for d, (more, less) in enumerate(zip(longer.dims, shorter.dims)) if len(more) > len(less)
+    }
 
 
 def _joined(suffixes: Suffixes) -> Axes:
