@@ -8,7 +8,9 @@ from fuzzing.families import FAMILIES
 from fuzzing.generation import generate
 from fuzzing.shrinking import shrink
 
+import shardpass
 from shardpass.source import read
+from shardpass.spmd.builder import DeviceBuilder
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +35,41 @@ def test_one_family(examine, family):
 @pytest.mark.parametrize("first", range(0, 40, 10))
 def test_mixed_families(examine, first):
     assert faults(examine, map(generate, range(first, first + 10))) == {}
+
+
+def dropped_mask(original):
+    return lambda self, value, *arguments, **named: value
+
+
+def wrong_offset(original):
+    return lambda self, axes, tile: original(self, axes, tile + 1)
+
+
+def reversed_permute(original):
+    return lambda self, value, pairs, axes: original(self, value, [pair[::-1] for pair in pairs], axes)
+
+
+@pytest.mark.parametrize(
+    ("method", "fault", "families"),
+    [
+        ("mask_padding", dropped_mask, ["reduce", "dot"]),
+        ("offset", wrong_offset, ["iota"]),
+        ("permute_devices", reversed_permute, ["roll"]),
+    ],
+)
+def test_a_planted_fault_is_caught(examine, monkeypatch, method, fault, families):
+    def is_caught(case):
+        right = shardpass.partition(case.source)
+        with monkeypatch.context() as patch:
+            patch.setattr(DeviceBuilder, method, fault(getattr(DeviceBuilder, method)))
+            faulty = shardpass.partition(case.source)
+        if str(faulty) == str(right):
+            return False
+        assert examine.compare(case, right.bytecode()) is None
+        failure = examine.compare(case, faulty.bytecode())
+        return failure is not None and failure.kind == "wrong"
+
+    assert any(is_caught(generate(seed, families)) for seed in range(30))
 
 
 def test_programs_are_valid_varied_and_the_same_for_a_seed():

@@ -256,6 +256,7 @@ def test_a_source_with_per_device_code():
 def test_annotations_do_not_change_the_reference():
     body = f"""%c = sdy.constant dense<0.0> : tensor<12xf32>
     %0 = sdy.sharding_constraint %a <@m, [{{"x"}}]> : tensor<12xf32>
+    %i = sdy.constant dense<(0.0, 1.0)> : tensor<complex<f32>>
     sdy.sharding_group %0 group_id=1 : tensor<12xf32>
     %1 = sdy.named_computation<"f">(%0, %c) (%x: tensor<12xf32>, %y: tensor<12xf32>) {{
       %sum = stablehlo.add %x, %y {{sdy.sharding = #sdy.sharding_per_value<[<@m, [{{"x"}}]>]>}} : tensor<12xf32>

@@ -176,7 +176,9 @@ class Subject:
             if kind in _DECLARATIONS:
                 op.erase()
             elif kind == "sdy.constant":
-                _replace(op, _create("constant", [], op.results[0].type, op, value=op.attributes["value"]))
+                _drop(op, "sdy.")
+                plain = ir.Operation.parse(_constant_text(op.results[0]).replace(kind, "stablehlo.constant", 1))
+                _replace(op, plain.operation.clone(ip=ir.InsertionPoint(op)).results[0])
             elif kind == "sdy.named_computation":
                 _inline(op)
             elif kind.startswith(("sdy.", "@xla.sdy.")) or kind in _SHARDING_CALLS:
@@ -269,7 +271,7 @@ def _count_initial_value_once(op: ir.Operation) -> None:
     if neutral is None:
         if math.prod(before.shape) != math.prod(after.shape):
             return
-    elif re.match(rf"dense<{neutral}(\.0+e\+00)?>", _constant_text(start)):
+    elif re.search(rf"dense<{neutral}(\.0+e\+00)?>", _constant_text(start)):
         return
     else:
         number = ir.Attribute.parse(f"dense<{neutral}> : tensor<i8>")
@@ -281,10 +283,11 @@ def _count_initial_value_once(op: ir.Operation) -> None:
 
 
 def _constant_text(value: Value) -> str:
+    """The op that makes `value`, if it is a constant. As text, because the bindings cannot hold complex elements."""
     maker = value.owner
-    if isinstance(maker, ir.Block) or maker.operation.name != "stablehlo.constant":
+    if isinstance(maker, ir.Block) or not maker.operation.name.endswith(".constant"):
         return ""
-    return str(maker.attributes["value"])
+    return maker.operation.get_asm(use_local_scope=True)
 
 
 def _create(

@@ -22,6 +22,7 @@ UNJUDGED = "unjudged"
 """The kind of failure that is not the partitioner's: XLA cannot run the one-device program."""
 
 _PARTITIONING = "the partitioner"
+_PARTICULARS = re.compile(r"\d+|<[^>]*>|\[.*\]|\{.*\}|%\w*")
 _ROUNDS = (
     Round(step=1, bound=ARGUMENT_BOUND),
     Round(step=1, bound=ARGUMENT_BOUND, stray=True, nan_poison=False),
@@ -41,7 +42,7 @@ class Failure:
         """Equal for failures that probably have one cause, as far as can be told without shrinking."""
         if self.site or self.kind == "wrong":
             return f"{self.kind} {self.site}".strip()
-        return f"{self.kind} {re.sub(r'[0-9]+|<.*>|[[{].*[]}]|%[a-z_]*', '', self.message)[:70]}"
+        return f"{self.kind} {_PARTICULARS.sub('', ' '.join(self.message.split()))[:110]}"
 
 
 class Examiner:
@@ -63,6 +64,8 @@ class Examiner:
         except WorkerLostError as lost:
             kind = {_PARTITIONING: "crash", PARTITIONED: "unrunnable"}.get(lost.stage, UNJUDGED)
             return Failure(kind, f"{lost.stage}: {lost.cause}")
+        except RuntimeError as error:  # a fault of the verifier must not end a long run either
+            return Failure("crash", str(error).strip().splitlines()[-1], "the verifier")
         return failure
 
     def close(self) -> None:
