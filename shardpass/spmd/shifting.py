@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from shardpass.graph.ops import Value
-from shardpass.graph.types import Scalar
+from shardpass.graph.types import INDEX, Scalar
 from shardpass.layout import Axes, count
 from shardpass.planning.shift import Interval, Run, plan_rounds
 from shardpass.spmd.builder import DeviceBuilder
@@ -16,7 +16,7 @@ class Read(NamedTuple):
     """What each shard wants of one dimension.
 
     `run` lays the source out along a line, of which the first `size` positions matter.
-    Shard j, by its coordinate on `axes`, wants `length` positions from `j * pitch` on.
+    Shard j, by its coordinate on `axes`, wants `length` positions from `j * pitch` on, or from `starts[j]` if given.
     """
 
     run: Run
@@ -24,10 +24,22 @@ class Read(NamedTuple):
     axes: Axes
     length: int
     pitch: int
+    starts: tuple[int, ...] = ()
+
+    def start(self, shard: int) -> int:
+        return self.starts[shard] if self.starts else shard * self.pitch
+
+    def positions(self, b: DeviceBuilder) -> Value:
+        """Where on the line this device's window lies."""
+        if not self.starts:
+            return b.positions(self.axes, self.pitch, self.length)
+        start = b.lookup(self.axes, self.starts)
+        iota = b.iota((start.type if isinstance(start, Value) else INDEX).with_shape((self.length,)))
+        return b.binary("add", iota, start)
 
     def needs(self) -> list[Interval | None]:
         """The source positions that each shard needs."""
-        starts = (shard * self.pitch for shard in range(count(self.axes)))
+        starts = map(self.start, range(count(self.axes)))
         return [self.run.clipped(start, min(start + self.length, self.size)).sources() for start in starts]
 
 
@@ -70,8 +82,8 @@ def overlay(b: DeviceBuilder, window: Value, request: Mapping[int, Read], backgr
     mask = None
     for dim, read in request.items():
         run, tests = read.run, []
-        positions = b.positions(read.axes, read.pitch, read.length)
-        if run.start > 0:
+        positions = read.positions(b)
+        if run.start > read.start(0):
             tests.append(b.compare("GE", positions, run.start))
         if run.last < read.size - 1:
             tests.append(b.compare("LE", positions, run.last))
@@ -154,7 +166,7 @@ def _pool(
 def _pick(b: DeviceBuilder, pool: Value, dim: int, spans: list[list[_Span]], read: Read) -> Value:
     """Assemble the stretch of the source under each shard's window, then thin, turn and spread it as the run says."""
     run, needs = read.run, read.needs()
-    placed = [divmod(shard * read.pitch - run.start, run.step) if need else None for shard, need in enumerate(needs)]
+    placed = [divmod(read.start(shard) - run.start, run.step) if need else None for shard, need in enumerate(needs)]
     phases = [place and place[1] for place in placed]
     terms = (max(phase or 0 for phase in phases) + read.length - 1) // run.step + 1
     stretch = (terms - 1) * abs(run.stride) + 1

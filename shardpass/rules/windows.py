@@ -1,0 +1,103 @@
+"""Sliding windows, and the halos that let each shard slide them over its own part of a dimension."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from shardpass.graph.attrs import Attrs, i64_matrix
+from shardpass.graph.ops import Value
+from shardpass.graph.types import Scalar
+from shardpass.layout import Axes, count, tile_size
+from shardpass.planning.shift import Run
+from shardpass.rules.site import Site
+from shardpass.spmd.builder import DeviceBuilder
+from shardpass.spmd.shifting import Read, fetch, overlay, slide
+
+
+class Window(NamedTuple):
+    """Along one dimension. It slides over the *line*: the operand, spread by `base_dilation` and then padded."""
+
+    size: int = 1
+    stride: int = 1
+    low: int = 0
+    high: int = 0
+    base_dilation: int = 1
+    dilation: int = 1
+
+    def reach(self, outputs: int) -> int:
+        """How much of the line lies under so many neighbouring places of the window."""
+        return (outputs - 1) * self.stride + (self.size - 1) * self.dilation + 1
+
+
+POINT = Window()
+
+
+def windows_of(attrs: Attrs, sizes: Sequence[int], base_dilations: str, dilations: str) -> list[Window]:
+    """The windows of an op, given the names of its two dilation attributes."""
+    ones = [1] * len(sizes)
+    strides, spreads, gaps = (attrs.ints(name) or ones for name in ("window_strides", base_dilations, dilations))
+    rows = zip(sizes, strides, attrs.pairs("padding", len(sizes)), spreads, gaps)
+    return [Window(size, stride, *padding, spread, gap) for size, stride, padding, spread, gap in rows]
+
+
+def padding_attribute(windows: Iterable[Window]) -> str:
+    return i64_matrix([(window.low, window.high) for window in windows])
+
+
+class Halo(NamedTuple):
+    """Each shard slides `window` over what it has `read`. Of the `outputs` that this gives, it drops `skips` first."""
+
+    read: Read
+    window: Window
+    outputs: int
+    skips: Sequence[int]
+
+
+def halo_of_outputs(window: Window, size: int, outputs: int, axes: Axes) -> Halo:
+    """For shards that each make a tile of the outputs, from an operand of `size`."""
+    tile, used = tile_size(outputs, axes), window.reach(outputs)
+    line = Run(window.low, size, 0, window.base_dilation).clipped(0, used)
+    return _halo(window, tile, Read(line, used, axes, window.reach(tile), tile * window.stride))
+
+
+def halo_of_taps(window: Window, size: int, outputs: int, axes: Axes) -> Halo:
+    """For shards that each apply a tile of the window, and so make a term of every output."""
+    tile = tile_size(window.size, axes)
+    line = Run(window.low, size, 0, window.base_dilation).clipped(0, window.reach(outputs))
+    # What lies under the padding of the window matters too, since zero times garbage is not zero.
+    covered = window._replace(size=tile * count(axes)).reach(outputs)
+    part = window._replace(size=tile)
+    return _halo(part, outputs, Read(line, covered, axes, part.reach(outputs), tile * window.dilation))
+
+
+def _halo(window: Window, outputs: int, read: Read) -> Halo:
+    """`read` is of the line itself. Where it can, the op keeps its base dilation, so that it may skip the holes."""
+    line, spread = read.run, window.base_dilation
+    starts = [read.start(shard) for shard in range(count(read.axes))]
+    phases = [(line.start - start) % spread for start in starts]  # where each shard meets its first element
+    early, late = min(phases), max(phases)
+    if spread == 1 or late >= read.length or (early < late and window.stride > 1):
+        return Halo(read, window._replace(low=0, high=0, base_dilation=1), outputs, [0] * len(starts))
+    # All shards pad alike, so one that meets an element sooner starts with outputs that are not its own.
+    length, outputs = (read.length - 1 - early) // spread + 1, outputs + late - early
+    elements = Run(line.start // spread, line.length, line.source)
+    firsts = tuple(elements.start + (start + phase - line.start) // spread for start, phase in zip(starts, phases))
+    size = elements.start + (read.size - 1 - line.start) // spread + 1
+    high = window.reach(outputs) - late - (length - 1) * spread - 1
+    undilated = Read(elements, size, read.axes, length, 0, firsts)
+    return Halo(undilated, window._replace(low=late, high=high), outputs, [late - phase for phase in phases])
+
+
+def with_halos(site: Site, index: int, value: Value, halos: Mapping[int, Halo], fill: Value | Scalar) -> Value:
+    """The tile of an operand, as the halos' windows need it. Off the operand's ends it is `fill`."""
+    b, request = site.b, {dim: halo.read for dim, halo in halos.items()}
+    (window,) = fetch(b, value, site.op.operands[index].shape, site.operand_layouts[index].dims, [request])
+    return overlay(b, window, request, fill)
+
+
+def own_outputs(b: DeviceBuilder, value: Value, halos: Mapping[int, Halo], shape: Sequence[int]) -> Value:
+    """A result without the outputs that were only made so that all shards could run the same op."""
+    for dim, halo in halos.items():
+        value = slide(b, value, dim, halo.read.axes, halo.skips, shape[dim])
+    return value
