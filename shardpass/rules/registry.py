@@ -16,7 +16,16 @@ RuleMaker = Callable[[Op], Rule | None]
 
 # Most programs need only these. The others are imported when an op is not found.
 _COMMON_FAMILIES = ("elementwise", "layouts", "shapes", "contraction", "reduction", "stitching", "effects")
-_OTHER_FAMILIES = ("convolution", "collectives", "dynamic_slices", "indexing", "static_indices", "custom_calls", "linear_algebra")
+_OTHER_FAMILIES = (
+    "convolution",
+    "pooling",
+    "collectives",
+    "dynamic_slices",
+    "indexing",
+    "static_indices",
+    "custom_calls",
+    "linear_algebra",
+)
 
 
 class Entry(NamedTuple):

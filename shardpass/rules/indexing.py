@@ -1,0 +1,166 @@
+"""Gathers and scatters.
+
+Every way to split one is a choice of factors, so each axis may take another: a batch dimension, a window as wide as
+the operand, or a dimension that the indices point into.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from shardpass.graph.constants import combiner_of
+from shardpass.graph.ops import Op, Value
+from shardpass.layout import Shape
+from shardpass.rules.index_maps import IndexMap, bounded, index_element, picked, picking
+from shardpass.rules.registry import rule
+from shardpass.rules.rule import Dim, Factor, Parallel, Reduced, Rule, Whole, parallel
+from shardpass.rules.site import Site
+
+
+@rule("gather", "torch_index_select")
+def gather(op: Op) -> Rule | None:
+    """Batches and whole windows split freely; a split indexed dimension is read in place, leaving a pending sum."""
+    source = op.operands[0].type
+    if not op.result.type.size:
+        dims = [parallel(value.shape) for value in op.operands]
+        return Rule(dims, [parallel(op.result.shape)], lower=lambda site: [site.b.constant(0, site.types[0])])
+    if not source.size:
+        return None
+    index_map = IndexMap.of(op)
+    operand, indices, slices = _dims(index_map, source.shape, op.operands[1].shape, Parallel, picking(source))
+    linear = [{0}] if picking(source) is Reduced and not source.is_bool else []
+    return Rule([operand, indices], [slices], lower=functools.partial(_gather, index_map), linear=linear)
+
+
+@rule("scatter")
+def scatter(op: Op) -> Rule | None:
+    """Each device applies the updates that land in its tile. Split updates that add up leave a pending sum."""
+    inputs, source = len(op.results), op.operands[0].type
+    if not source.size or not op.operands[-1].type.size:
+        return None
+    index_map, combiner = IndexMap.of(op), "add" if _subtracts(op) else combiner_of(op.regions[0])
+    converts = any(value.type is not result.type for value, result in zip(op.operands, op.results))
+    pending = combiner is not None and not converts and source.identity(combiner) is not None
+    batch = Reduced if pending else Whole
+    operand, indices, slices = _dims(index_map, source.shape, op.operands[inputs].shape, batch, Parallel)
+    # Of several updates that overwrite one element, devices need not keep the same.
+    sums = combiner == "add" or (overwrites(op) and op.attrs.flag("unique_indices"))
+    is_linear = sums and inputs == 1 and not converts and picking(source) is Reduced and not source.is_bool
+    return Rule(
+        [*[operand] * inputs, indices, *[slices] * inputs],
+        [operand] * inputs,
+        lower=functools.partial(_scatter, index_map),
+        linear=[{0, 2}] if is_linear else [],
+        combiner=combiner if combiner and pending else "add",
+        accumulates={0},
+    )
+
+
+def overwrites(scatter: Op) -> bool:
+    body = scatter.regions[0]
+    return body.results == body.arguments[len(body.results) :]
+
+
+def _subtracts(scatter: Op) -> bool:
+    body = scatter.regions[0]
+    return [(op.name, list(op.operands), op.results) for op in body.ops] == [
+        ("stablehlo.subtract", body.arguments, body.results)
+    ]
+
+
+def _cut_dims(index_map: IndexMap, shape: Shape) -> list[int]:
+    """The dimensions of the operand of which a slice is only a part."""
+    whole = [d for d in index_map.windows if index_map.width(d) == shape[d]]
+    return [d for d in range(len(shape)) if d not in whole and d not in index_map.batching]
+
+
+def _dims(
+    index_map: IndexMap, shape: Shape, indices: Shape, batch_kind: type[Factor], cut_kind: type[Factor]
+) -> tuple[list[Dim], list[Dim], list[Dim]]:
+    """The factors of the operand, the indices and the slices."""
+    paired, cut = index_map.batching.values(), _cut_dims(index_map, shape)
+    batch: list[Dim] = [(Parallel if k in paired else batch_kind)(n) for k, n in enumerate(index_map.batch_shape)]
+    operand = [
+        batch[index_map.batching[d]] if d in index_map.batching else (cut_kind if d in cut else Parallel)(size)
+        for d, size in enumerate(shape)
+    ]
+    slices = dict(zip(index_map.batch_places, batch))
+    slices.update((place, operand[d]) for d, place in index_map.windows.items() if d not in cut)
+    vector: list[Dim] = [None] * (len(indices) - len(batch))
+    return (
+        operand,
+        [*batch[: index_map.vector_dim], *vector, *batch[index_map.vector_dim :]],
+        [slices.get(place) for place in range(len(index_map.slices))],
+    )
+
+
+def _split_cuts(site: Site, index_map: IndexMap) -> dict[int, int]:
+    """For the cut dimensions that are split, how far a slice that touches the tile can reach beyond it."""
+    axes = site.operand_layouts[0].dims
+    return {d: index_map.width(d) - 1 for d in _cut_dims(index_map, site.op.operands[0].shape) if axes[d]}
+
+
+def _in_tile(site: Site, start: Value, dim: int, margin: int) -> Value:
+    """A global start, counted from the margin before this device's tile."""
+    b = site.b
+    offset = b.convert(b.offset(site.operand_layouts[0].dims[dim], site.operands[0].shape[dim]), start.type.element)
+    return b.binary("subtract", start, b.binary("subtract", offset, margin))
+
+
+def _gather(index_map: IndexMap, site: Site) -> Sequence[Value]:
+    b, shape, (operand, indices) = site.b, site.op.operands[0].shape, site.operands
+    margins, local = _split_cuts(site, index_map), index_map._replace(slices=site.types[0].shape)
+    if not margins:
+        is_sorted = site.op.attrs.flag("indices_are_sorted") and not _is_padded(site, 1)
+        return [local.gather(b, operand, indices, is_sorted)]
+
+    element = index_element(shape)
+    starts = {d: bounded(b, s, 0, shape[d] - index_map.width(d), element) for d, s in local.starts(b, indices).items()}
+    hits = []
+    for d, margin in margins.items():
+        wanted = _in_tile(site, starts.get(d) or _zeros(site, local, element), d, margin)
+        starts[d] = b.clamp(0, wanted, operand.shape[d] + margin - 1)
+        hits.append(b.compare("EQ", wanted, starts[d]))
+    hit = b.broadcast(functools.reduce(functools.partial(b.binary, "and"), hits), local.slices, local.batch_places)
+    local, indices = local.starting_at(b, starts)
+
+    def pick(tile: Value) -> Value:
+        framed = b.pad(tile, {d: (margin, margin, 0) for d, margin in margins.items()}, -0.0)
+        return b.select(hit, local.gather(b, framed, indices), -0.0)
+
+    return [picked(b, operand, tuple(axis for d in margins for axis in site.operand_layouts[0].dims[d]), pick)]
+
+
+def _scatter(index_map: IndexMap, site: Site) -> Sequence[Value]:
+    b, op, n = site.b, site.op, len(site.op.results)
+    shape, inputs, indices = op.operands[0].shape, site.operands[:n], site.operands[n]
+    margins, local = _split_cuts(site, index_map), index_map._replace(slices=site.operands[-1].shape)
+    if not margins and not _is_padded(site, n):
+        return site.same()
+
+    # An index in the padding may point anywhere, so its update must change nothing.
+    neutral = 0 if _subtracts(op) else op.result.type.identity(site.rule.combiner) or -0.0
+    updates = [site.masked(port, neutral) for port in range(n + 1, 2 * n + 1)]
+    if margins:
+        element = index_element(shape)
+        starts = {d: bounded(b, start, -1, shape[d], element) for d, start in local.starts(b, indices).items()}
+        for d, margin in margins.items():
+            start = starts.get(d) or _zeros(site, local, element)
+            starts[d] = _in_tile(site, start, d, margin)
+            if margin:  # a window that sticks out of the whole operand is dropped, all of it
+                fits = b.compare("EQ", start, b.clamp(0, start, shape[d] - margin - 1))
+                starts[d] = b.select(fits, starts[d], -1)
+        local, indices = local.starting_at(b, starts)
+    framed = [b.pad(tile, {d: (margin, margin, 0) for d, margin in margins.items()}) for tile in inputs]
+    inside = {d: range(margin, margin + inputs[0].shape[d]) for d, margin in margins.items()}
+    return [b.slice(result, inside) for result in local.scatter(b, op, framed, indices, updates, unique=False)]
+
+
+def _zeros(site: Site, local: IndexMap, element: str) -> Value:
+    """The starts in a dimension that is not indexed."""
+    return site.b.constant(0, site.operands[0].type.with_shape(local.batch_shape).with_element(element))
+
+
+def _is_padded(site: Site, port: int) -> bool:
+    return site.operands[port].type.size * site.operand_layouts[port].tiles != site.op.operands[port].type.size
