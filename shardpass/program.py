@@ -31,7 +31,7 @@ PARAMETER_SHARDINGS, OUTPUT_SHARDING = "mhlo.spmd_parameters_shardings", "mhlo.s
 class Program:
     """A module, as MLIR or as a graph. Asking for one form converts from the other, so any pass can follow any.
 
-    After partitioning, `per_device` and `solved` keep the graph and the decisions behind it, for costs and explanations.
+    After partitioning, `per_device` and `solved` keep the graph and the decisions behind it.
     """
 
     argument_shardings: tuple[Sharding, ...] = ()
@@ -110,7 +110,7 @@ class Program:
             signatures.target.per_axis_collectives = True
             for signature in signatures.known.values():
                 signature.forget_code()
-        functions = []
+        functions: list[Function] = []
         for problem in problems:
             lowering = Lowering(problem)
             function = lowering.function()

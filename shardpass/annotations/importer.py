@@ -117,7 +117,7 @@ def _check_inlined_size(entries: list[Function], functions: Mapping[str, Functio
         total = 0
         for op in _all_ops(function.body):
             total += 1
-            if op.name in ("func.call", "stablehlo.composite") and (name := callee_of(op)) in functions:
+            if op.name in ("func.call", "stablehlo.composite") and (name := callee_of(op) or "") in functions:
                 if name in stack:
                     cycle = " -> ".join(f"@{each}" for each in (*stack[stack.index(name) :], name))
                     message = f"recursive call ({cycle}); write the recursion as a stablehlo.while loop"

@@ -178,7 +178,7 @@ class Inliner:
             self._close_bodies(copy)
 
     def _close_bodies(self, op: Op) -> None:
-        """Make the bodies self-contained, and share equal ones. They take constants in; other values become operands."""
+        """Make the bodies self-contained, and share equal ones. Constants move in; other values become operands."""
         outside = list(dict.fromkeys(value for body in op.regions for value in captures(body)))
         passed = [value for value in outside if value.op is None or value.op.name != "stablehlo.constant"]
         if passed:

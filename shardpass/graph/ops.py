@@ -135,7 +135,7 @@ class Function:
 
 
 def making(results: Sequence[Value], name: str, operands: Sequence[Value], like: Op, info: Any = None) -> Op:
-    """An op that stands in for those that make `results`, at the place of `like`. The values still name the originals."""
+    """An op that stands in for those that make `results`, in the place of `like`. Their `op` stays the original."""
     op = Op(name, operands, (), NO_ATTRS, (), like.loc, like.manual, info)
     op.results = list(results)
     return op

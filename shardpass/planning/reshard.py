@@ -76,7 +76,7 @@ class ReshardPlanner:
             edges = (
                 (old, new) for new in (remaining if nearest_first else remaining[:1]) for old in (source, *parents)
             )
-            old, new = min(edges, key=lambda edge: self.plan(type, *edge, manual).price)
+            old, new = min(edges, key=lambda edge: self.plan(type, edge[0], edge[1], manual).price)
             total += self.plan(type, old, new, manual).price
             parents[new] = old
             remaining.remove(new)

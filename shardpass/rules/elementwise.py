@@ -15,8 +15,8 @@ _STABLEHLO = """
     shift_right_arithmetic shift_right_logical sign sine sqrt subtract tan tanh uniform_dequantize uniform_quantize xor
 """
 _CHLO = """
-    _asin_acos_kernel acos acosh asin asinh atan atanh bessel_i1e conj constant_like cosh digamma erf erf_inv erfc is_inf
-    is_neg_inf is_pos_inf lgamma mulhi next_after polygamma sinh square tan zeta
+    _asin_acos_kernel acos acosh asin asinh atan atanh bessel_i1e conj constant_like cosh digamma erf erf_inv erfc
+    is_inf is_neg_inf is_pos_inf lgamma mulhi next_after polygamma sinh square tan zeta
 """
 _CHLO_BROADCASTING = """
     add and atan2 compare complex divide maximum minimum multiply next_after or polygamma power remainder select

@@ -66,7 +66,7 @@ def estimated_peak(problem: Problem) -> int:
 
     for edge in problem.edges.values():
         made, first = edge.made, time[edge.source]
-        last = end if not first else first  # the caller keeps the arguments
+        last = first or end  # the caller keeps the arguments
         for node, port in edge.uses:
             at = time[node]
             last = max(last, at if at > first else first + 1)

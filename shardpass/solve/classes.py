@@ -25,7 +25,7 @@ class OpClass:
 
 
 class Link:
-    """Values with the same `ends`: the port that makes them, then those that use them. `kind` numbers (type, manual)."""
+    """Values with the same `ends`: the port that makes them, then their users. `kind` numbers (type, manual)."""
 
     __slots__ = ("ends", "kind", "manual", "price", "type", "weight")
 

@@ -203,7 +203,7 @@ class Lowering:
                 )
                 received += block_traffic(code, self._target.devices)[0] * node.weight
         if received:
-            message = f"{node.op.title} is computed replicated; gathering its operands costs each device {received:,.0f} bytes"
+            message = f"{node.op.title} is computed replicated, for which each device receives {received:,.0f} bytes"
             self.remarks.append(Remark(message, position_of(node.op.loc), received))
 
 

@@ -19,7 +19,7 @@ def seed(problem: Problem) -> None:
     """Set the `strategy` and the `limit` of every node."""
     chosen: dict[tuple[object, ...], tuple[Strategy, float]] = {}
     for node in problem.nodes:
-        layouts = [edge and edge.layout for edge in node.edges]
+        layouts = [edge.layout if edge else None for edge in node.edges]
         key = (node.signature, *layouts)
         found = chosen.get(key)
         if found is None:

@@ -85,7 +85,7 @@ def _without(profile: list[int], gaps: list[_Gap]) -> list[int]:
 
 
 def _gather_again(block: Block, gaps: list[_Gap]) -> None:
-    """A barrier ties each new gather to another operand of its user, so that a back end neither merges nor hoists it."""
+    """A barrier ties each new gather to another operand of its user, so that no back end merges or hoists it."""
     due: dict[int, list[_Gap]] = {}
     for gap in gaps:
         due.setdefault(gap.stop, []).append(gap)
