@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from jaxlib.mlir import ir
 
@@ -11,19 +12,24 @@ from shardpass import pipeline
 from shardpass.cost import CostModel, Costs, Link
 from shardpass.errors import Position, Remark, ShardpassError
 from shardpass.limits import headroom
+from shardpass.locations import error_from
 from shardpass.options import Form, Options, Spec
 from shardpass.program import Program
 from shardpass.sharding import Sharding
 from shardpass.source import Source, bytecode_of, name_of, read
 
+if TYPE_CHECKING:
+    from shardpass.explain import Explanation
+
 
 class Partitioned:
     """The program that every device runs. `str()` gives its MLIR text."""
 
-    __slots__ = ("_module", "_program")
+    __slots__ = ("_module", "_program", "_untouched")
 
     def __init__(self, program: Program) -> None:
-        self._program, self._module = program, program.module
+        self._program, self._module = program, finished(program)
+        self._untouched = True  # until a caller holds the module, printing need not verify it again
 
     def __str__(self) -> str:
         return self.text()
@@ -33,7 +39,7 @@ class Partitioned:
 
     def text(self, *, debug_info: bool = False) -> str:
         """The module as MLIR text; with `debug_info`, each op has its source location."""
-        return str(self._module.operation.get_asm(enable_debug_info=debug_info))
+        return str(self._module.operation.get_asm(enable_debug_info=debug_info, assume_verified=self._untouched))
 
     def bytecode(self) -> bytes:
         """The module as MLIR bytecode, with source locations."""
@@ -41,6 +47,7 @@ class Partitioned:
 
     @property
     def module(self) -> ir.Module:
+        self._untouched = False
         return self._module
 
     @property
@@ -65,6 +72,12 @@ class Partitioned:
         """The `bytes` received, `collectives`, `flops` and `peak_memory` of one device."""
         with headroom():
             return self._program.costs()
+
+    def explain(self) -> Explanation:
+        """Why each collective is there and what it costs: as values, text, JSON or a page."""
+        from shardpass.explain import Explanation
+
+        return Explanation(self._program)
 
 
 def partition(
@@ -135,12 +148,22 @@ def run_passes(source: Source, passes: Iterable[pipeline.Pass], *, filename: str
     with working_on(name_of(source, filename)):
         program = load(source, filename)
         pipeline.run(program, passes)
-        return program.module
+        return finished(program)
 
 
 def load(source: Source, filename: str | None = None, links: Mapping[str, Link] | None = None) -> Program:
     """The state that passes work on."""
     return Program(read(source, filename), cost_model=CostModel(links=dict(links)) if links else None)
+
+
+def finished(program: Program) -> ir.Module:
+    """The module that the passes left. An invalid one is never handed on."""
+    module = program.module
+    try:
+        module.operation.verify()
+    except ir.MLIRError as failure:
+        raise error_from(failure, "internal error: a pass left an invalid module: ") from failure
+    return module
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -121,6 +122,11 @@ class _Parser(argparse.ArgumentParser):
         self._add("--per-axis-collectives", "each collective spans one mesh axis", action="store_true", default=None)
         self._add("--no-partition-id", "leave no stablehlo.partition_id", dest="partition_id", action="store_false")
 
+        self._section = self.add_argument_group("explaining")
+        self._add("--explain", "list the collectives on stderr, dearest first, with the annotations that cause them")
+        self._add("--explain-json", "write the same as JSON", metavar="FILE")
+        self._add("--report", "write the same and more as one self-contained page", metavar="FILE.html")
+
         self._section = self.add_argument_group("checks")
         self._add("--verify", "run the result on CPU devices and compare it with the unpartitioned program")
         self._add("--seed", "the seed of --verify's data (default 0)", metavar="N", type=_count, default=0)
@@ -151,12 +157,10 @@ class _Parser(argparse.ArgumentParser):
             if word == "--":
                 return [*words, *argv[index:]]
             name, assigned, value = word.partition("=")
-            if name == "--o":
-                word = word[1:]
-            elif len(name) > 3 and name[0] == "-" and (name[1].isalpha() and name[1] != "O"):
+            if len(name) > 3 and name[0] == "-" and name[1].islower():
                 name = "-" + name  # mlir-opt takes long flags with one dash too
                 word = name + assigned + value
-            if name.startswith("--") and name not in [*self.flags, "--o"]:
+            if name.startswith("--") and name not in self.flags:
                 word = f"--pass-pipeline={name[2:]}{{{value}}}"
             words.append(word)
         return words
@@ -196,12 +200,24 @@ def _check(arguments: Arguments) -> None:
         raise ValueError("--emit-bytecode writes one module, so it cannot go with --split-input-file")
     if arguments.emit_bytecode and arguments.output == "-" and sys.stdout.isatty():
         raise ValueError("bytecode is not for a terminal; give -o FILE")
+    _check_reports(arguments)
     for name in arguments.mlir_print_ir_after:
         if pipeline.lookup(name) is None:
             raise ValueError(f"--mlir-print-ir-after: there is no pass named '{name}'")
     for option, flag in _TUNING.items():
         if arguments.pass_pipeline and getattr(arguments, option) is not None:
             raise ValueError(f"{flag} tunes the default pipeline; a pass that is named takes options of its own")
+
+
+def _check_reports(arguments: Arguments) -> None:
+    taken = {os.path.realpath(arguments.input): "the input"} if arguments.input != "-" else {}
+    taken[os.path.realpath(arguments.output)] = "the output"
+    for flag, path in (("--explain-json", arguments.explain_json), ("--report", arguments.report)):
+        if path is not None:
+            if arguments.split_input_file:
+                raise ValueError(f"{flag} describes one module, so it cannot go with --split-input-file")
+            if not path or (other := taken.setdefault(os.path.realpath(path), flag)) != flag:
+                raise ValueError(f"{flag} needs a file of its own" + (f", not that of {other}" if path else ""))
 
 
 def _options(arguments: Arguments) -> Options:

@@ -96,11 +96,16 @@ class _Run:
         try:
             with api.working_on(self.name):
                 with self.console.step("read"):
+                    if isinstance(piece, bytes) and source.is_bytecode(piece):
+                        from shardpass.cli import bytecode_probe
+
+                        bytecode_probe.check(piece)
                     program = api.load(piece, self.name, self.flags.options.links)
                 self._transform(program)
+                self._explain(program)
                 self._check(program, piece)
                 with self.console.step("write"):
-                    printed = self._serialize(program.module)
+                    printed = self._serialize(api.finished(program))
                 return printed, [*program.remarks]
         except ShardpassError as error:
             if self.flags.traceback:
@@ -117,6 +122,19 @@ class _Run:
 
         pipeline.run(program, self.flags.passes, observed)
 
+    def _explain(self, program: Program) -> None:
+        """This comes before the checks, since it is wanted most when one of them fails."""
+        if self.flags.explain or self.flags.explain_json or self.flags.report:
+            with self.console.step("explain"):
+                from shardpass.explain import Explanation
+
+                explanation = Explanation(program)
+                if self.flags.explain:
+                    self.console.say(explanation)
+                for path, form in ((self.flags.explain_json, explanation.json), (self.flags.report, explanation.html)):
+                    if path:
+                        output.write(path, form().encode())
+
     def _check(self, program: Program, piece: str | bytes) -> None:
         if self.flags.fail_on_fallback and (count := len(program.remarks)):
             ops = "1 op is" if count == 1 else f"{count} ops are"
@@ -131,7 +149,6 @@ class _Run:
                 )
 
     def _serialize(self, module: ir.Module) -> bytes:
-        module.operation.verify()
         return source.bytecode_of(module) if self.flags.emit_bytecode else self._text(module, verified=True).encode()
 
     def _text(self, module: ir.Module, verified: bool = False) -> str:

@@ -1,0 +1,147 @@
+"""Lists the collectives of a per-device program, with their causes in the user's terms."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from jaxlib.mlir import ir
+
+from shardpass.devices import Devices, mesh_refs
+from shardpass.errors import Position
+from shardpass.explain.blame import Blame, Blamed, annotation_of
+from shardpass.explain.findings import Cause, Collective, Source
+from shardpass.graph.constants import trip_count
+from shardpass.graph.module import Graph
+from shardpass.graph.ops import BRANCHES, COLLECTIVES, CONSTRAINT, CONTROL_FLOW, WHILE, Block, Op, leaf_ranges
+from shardpass.layout import Annotation, Axes, Axis, Layout
+from shardpass.locations import position_of
+from shardpass.rules.layouts import NEEDED, PASSED
+from shardpass.rules.stitching import STITCH
+from shardpass.solve.lowering import Reason
+from shardpass.solve.problem import Problem
+from shardpass.spmd.accounting import op_bytes
+from shardpass.spmd.builder import Traffic
+
+_TITLES = {
+    CONSTRAINT: "constraint",
+    PASSED: "loop, branch or barrier",
+    NEEDED: "use of a scalar",
+    STITCH: "slice, pad or concatenate",
+}
+
+
+class Found(NamedTuple):
+    """A collective, with the op of the global program that needs it."""
+
+    collective: Collective
+    user: Op
+
+
+class Survey:
+    """`found` is in program order. `ports` has the kind and the name of each argument and result."""
+
+    def __init__(self, graph: Graph, problem: Problem) -> None:
+        self._devices, self._blame = graph.devices, Blame(problem)
+        self._positions: dict[ir.Location, Position | None] = {}
+        self.ports = dict(_ports(problem))
+        self.found = list(self._collectives(graph.functions[0].body, 1, False))
+
+    def position(self, op: Op) -> Position | None:
+        if op.loc is not None and op.loc not in self._positions:
+            self._positions[op.loc] = position_of(op.loc)
+        return self._positions.get(op.loc)
+
+    def _collectives(self, block: Block, runs: int, conditional: bool) -> Iterator[Found]:
+        for op in block.ops:
+            if op.name in CONTROL_FLOW:
+                trips = trip_count(op) if op.name == WHILE else 1
+                for region in op.regions:
+                    yield from self._collectives(region, runs * trips, conditional or op.name in BRANCHES)
+            elif op.name in COLLECTIVES:
+                traffic = op.info if isinstance(op.info, Traffic) else Traffic(_crossed(op, self._devices))
+                collective = Collective(
+                    kind=op.name.partition(".")[2],
+                    axes=axis_names(sorted(traffic.axes)),
+                    bytes=op_bytes(op, self._devices) * runs,
+                    runs=runs,
+                    conditional=conditional,
+                    type=", ".join(repr(value.type) for value in op.operands),
+                    position=self.position(op),
+                    causes=tuple(self._cause(reason, traffic.axes) for reason in traffic.reasons),
+                )
+                yield Found(collective, traffic.reasons[0].node.op if traffic.reasons else op)
+
+    def _cause(self, reason: Reason, axes: Axes) -> Cause:
+        op = reason.node.op
+        blamed: dict[Blamed, list[Axis]] = {}
+        for axis in sorted(axes):
+            for each in self._blame.of(reason, axis):
+                blamed.setdefault(each, []).append(axis)
+        sources = tuple(
+            Source(role, axis_names(own), *self._title(by), _spelled_annotation(by), self.position(by))
+            for (role, by), own in blamed.items()
+        )
+        type = reason.edge.type if reason.edge else max(reason.node.signature.types, key=lambda each: each.bytes)
+        before, after = (spelled(layout) if layout else None for layout in (reason.source, reason.target))
+        return Cause(*self._title(op), self.position(op), repr(type), before, after, sources)
+
+    def _title(self, op: Op) -> tuple[str, str]:
+        return self.ports.get(op) or (_TITLES.get(op.name) or op.title, "")
+
+
+def axis_names(axes: Iterable[Axis]) -> tuple[str, ...]:
+    """A piece of a mesh axis is written as Shardy does: `x:(2)4` follows a major piece of size 2."""
+    axes = tuple(axes)
+    sizes = dict(axes[0].grid.mesh.axes) if axes else {}
+    return tuple(
+        ref.name if ref.size == sizes.get(ref.name) else f"{ref.name}:({ref.pre_size}){ref.size}"
+        for ref in mesh_refs(axes)
+    )
+
+
+def spelled(layout: Layout, is_open: tuple[bool, ...] = ()) -> str:
+    """Like `[x+y, _, z?] unreduced over w`."""
+    marks = is_open or (False,) * len(layout.dims)
+    dims = ("+".join(axis_names(axes)) + "?" * mark or "_" for axes, mark in zip(layout.dims, marks))
+    pending = f" unreduced over {'+'.join(axis_names(layout.partial))}" if layout.partial else ""
+    return f"[{', '.join(dims)}]{pending}"
+
+
+def _spelled_annotation(op: Op) -> str:
+    stated: Annotation | None = annotation_of(op)
+    return spelled(stated.layout, stated.open) if stated else ""
+
+
+def _ports(problem: Problem) -> Iterator[tuple[Op, tuple[str, str]]]:
+    function = problem.function
+    labels = (
+        [_name_in(location) for location in function.argument_locs],
+        [attrs.string("jax.result_info") for attrs in function.result_attrs],
+    )
+    sides = zip(("argument", "result"), (problem.arguments, problem.results), function.nesting, labels)
+    for kind, nodes, nesting, own in sides:
+        for index, (leaves, label) in enumerate(zip(leaf_ranges(nesting), own)):
+            for node in nodes[leaves]:
+                yield node.op, (kind, f"{index} ({label})" if label not in ("", kind) else str(index))
+
+
+def _name_in(location: ir.Location) -> str:
+    named = ir.Location.from_attr(location.attr, location.context)
+    return str(named.name_str) if isinstance(named, ir.NameLoc) else ""
+
+
+def _crossed(op: Op, devices: Devices) -> Axes:
+    """The axes on which the partners of a collective in the input differ. Without a channel they are replicas."""
+    table = "source_target_pairs" if "source_target_pairs" in op.attrs else "replica_groups"
+    listed: Any = op.attrs.by_name.get(table)
+    if not op.attrs.text(table).startswith("dense") or "channel_handle" not in op.attrs:
+        return ()
+    grid, ids = (op.manual[0].grid if op.manual else devices.grids[0]), list(listed)
+    if not ids or (
+        op.name.endswith(("all_gather", "all_reduce", "scatter")) and "use_global_device_ids" not in op.attrs
+    ):
+        return grid.axes
+    width, places = ir.ShapedType(listed.type).shape[-1], [grid.positions[each % devices.size] for each in ids]
+    pairs = [(place, places[i - i % width]) for i, place in enumerate(places)]
+    return tuple(a for a in grid.axes if any((p // a.stride - q // a.stride) % a.size for p, q in pairs))
