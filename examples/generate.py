@@ -67,7 +67,7 @@ def main(argv: list[str] | None = None) -> None:
     for name in ("config.json", "tokenizer.json"):
         if not (folder / name).is_file():
             parser.error(f"{folder} has no {name}")
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
     prompt = tokenizer.encode(arguments.prompt).ids
     try:
         model, weights = transformer.load(folder)

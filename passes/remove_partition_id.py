@@ -31,7 +31,7 @@ class RemovePartitionId(Pass, name="remove-partition-id"):
 
     def run(self, program: Program) -> None:
         local = PerDevice(program)
-        with local.module.context, local.main.location:
+        with local.module.context, local.module.operation.location:
             if local.replicas == 1:
                 for op in find(local.module.operation, {"stablehlo.replica_id"}):
                     replace(op, [Emitter(local.module, ir.InsertionPoint(op), op.location).constant(0, np.uint32)])
@@ -39,12 +39,12 @@ class RemovePartitionId(Pass, name="remove-partition-id"):
             needy = _needing_id(uses)
             if not needy:
                 return
-            devices = self._devices(local)
+            devices, entries = self._devices(local), local.entries()
             # Devices may disagree on a branch or a trip count, so only the entry's first ops are safe to meet at.
             for name in needy:
                 function = local.functions[name]
                 entry = function.regions[0].blocks[0]
-                if function == local.main:
+                if function in entries:
                     own = _own_id(
                         Emitter(local.module, ir.InsertionPoint.at_block_begin(entry), function.location), devices
                     )
@@ -54,7 +54,7 @@ class RemovePartitionId(Pass, name="remove-partition-id"):
                     if op.name == _PARTITION_ID:
                         replace(op, [own])
                     elif _callee(op) in needy:
-                        if local.functions[_callee(op)] == local.main:
+                        if local.functions[_callee(op)] in entries:
                             raise local.error("cannot remove partition_id from an entry function that is called", op)
                         _call_with(op, own)
 
@@ -64,7 +64,8 @@ class RemovePartitionId(Pass, name="remove-partition-id"):
             if math.prod(self.mesh) != local.partitions or min(self.mesh) < 1:
                 raise local.error(f"a mesh of sizes {list(self.mesh)} does not hold {local.partitions} devices")
             return np.arange(local.partitions).reshape(self.mesh)
-        meshes = [port.sharding.mesh for side in local.ports() for port in side] if local.partitions > 1 else []
+        sides = local.ports(local.entries()[0]) if local.partitions > 1 else ()
+        meshes = [port.sharding.mesh for side in sides for port in side]
         whole = [mesh for mesh in meshes if mesh.size == local.partitions]
         mesh = max(whole, key=lambda mesh: len(mesh.axes), default=Mesh((("", local.partitions),)))
         return np.reshape(mesh.device_ids or range(mesh.size), [size for _, size in mesh.axes])

@@ -28,13 +28,14 @@ class ToWrappedForm(Pass, name="to-wrapped-form"):
 
     def run(self, program: Program) -> None:
         local = PerDevice(program)
-        if local.partitions > 1:
-            with local.module.context, local.main.location:
-                _Wrapper(local).wrap()
-        attributes = local.module.operation.attributes
-        for name in (per_device.ARGUMENT_SHARDINGS, per_device.RESULT_SHARDINGS):
-            if name in attributes and local.replicas == 1:
-                del attributes[name]
+        entries = local.entries()
+        for entry in entries if local.partitions > 1 else ():
+            with local.module.context, entry.location:
+                _Wrapper(local, entry).wrap()
+        for owner in (local.module.operation, *local.functions.values()):
+            for name in (per_device.ARGUMENT_SHARDINGS, per_device.RESULT_SHARDINGS):
+                if name in owner.attributes:
+                    del owner.attributes[name]
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,12 +51,12 @@ class _Crossing:
 
 
 class _Wrapper:
-    def __init__(self, local: PerDevice) -> None:
-        self._local, self._main = local, local.main
+    def __init__(self, local: PerDevice, entry: ir.Operation) -> None:
+        self._local, self._main = local, entry
         for kind in (*per_device.signature_of(self._main).inputs, *per_device.signature_of(self._main).results):
             if isinstance(kind, ir.TupleType) or (isinstance(kind, ir.ShapedType) and not kind.has_static_shape):
                 raise local.error(f"the wrapped form cannot pass a value of type {kind}", self._main)
-        self._arguments, self._results = local.ports()
+        self._arguments, self._results = local.ports(entry)
         shardings = list(dict.fromkeys(port.sharding for port in (*self._arguments, *self._results)))
         self._mesh = _common_mesh(shardings, local.partitions)
         self._crossings = {sharding: _crossing(sharding, self._mesh) for sharding in shardings}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -33,6 +34,7 @@ def has_backend(name: str) -> bool:
 def register_plugin(
     name: str, capsule: object, options: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None
 ) -> None:
+    _inline_custom_partitioning()
     xla_bridge.register_plugin(name, c_api=capsule, options=options)
 
 
@@ -63,11 +65,13 @@ def _rewrite_before_compiling() -> None:
     compiler.compile_or_get_cached = compile_or_get_cached  # type: ignore[assignment]
 
 
+@functools.cache
 def _inline_custom_partitioning() -> None:
     """Only XLA's partitioner can call a `custom_partitioning`'s callbacks, so lower the function that it decorates."""
 
     def lower(context: mlir.LoweringRuleContext, *values: Any, call: Any, **parameters: Any) -> Any:
-        if _current_rewrite.value:
+        version = getattr(context.module_context.backend, "platform_version", "")
+        if getattr(_current_rewrite, "value", None) or "\nshardpass " in version:
             return mlir.lower_fun(core.jaxpr_as_fun(call), multiple_results=True)(context, *values)
         return custom_partitioning._custom_partitioning_lowering_rule(context, *values, call=call, **parameters)
 

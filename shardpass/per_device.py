@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -13,11 +14,12 @@ from shardpass.errors import ShardpassError
 from shardpass.locations import position_of
 from shardpass.notation import hlo
 from shardpass.notation.leaf import HloLeaf
-from shardpass.sharding import Sharding
+from shardpass.sharding import DimSharding, Sharding
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
+    from shardpass.graph.types import Type
     from shardpass.program import Program
 
 Value: TypeAlias = "ir.Value[Any]"
@@ -45,6 +47,12 @@ class Port:
     shape: tuple[int, ...]
     sharding: Sharding
 
+    @staticmethod
+    def of(local_type: ir.Type, shape: Sequence[int], sharding: Sharding) -> Port:
+        """A sharding on one device has no dimensions of its own; here it gets the tensor's."""
+        dims = sharding.dims or (DimSharding(),) * len(shape)
+        return Port(local_type, tuple(shape), dataclasses.replace(sharding, dims=dims))
+
 
 class PerDevice:
     """The module of a program that has been partitioned, in this run or an earlier one."""
@@ -59,22 +67,36 @@ class PerDevice:
     def error(self, message: str, op: ir.Operation | None = None) -> ShardpassError:
         return ShardpassError(message, position_of((op or self.module.operation).location))
 
-    @property
-    def main(self) -> ir.Operation:
-        return entry_of(self.module)
+    def entries(self) -> list[ir.Operation]:
+        """The main function, which the module's attributes describe, and those that have such attributes themselves.
 
-    def ports(self) -> tuple[list[Port], list[Port]]:
-        """The arguments and the results. A printed module does not record padding, so there it counts as data."""
-        signature, program = signature_of(self.main), self._program
-        if program.partitioned:
+        JAX makes the comparator of a custom call public, but it runs within a device and is no entry.
+        """
+        main = entry_of(self.module)
+        others = {name: op for name, op in self.functions.items() if op != main and RESULT_SHARDINGS in op.attributes}
+        for call in find(self.module.operation, {"stablehlo.custom_call"}) if others else ():
+            if "called_computations" in call.attributes:
+                for callee in ir.ArrayAttr(call.attributes["called_computations"]):
+                    others.pop(ir.FlatSymbolRefAttr(callee).value, None)
+        return [main, *others.values()]
+
+    def ports(self, entry: ir.Operation) -> tuple[list[Port], list[Port]]:
+        """The arguments and the results, with tuples flattened.
+
+        A printed module does not record padding, so there it counts as data.
+        """
+        signature, program = signature_of(entry), self._program
+        inputs, results = _leaves(signature.inputs), _leaves(signature.results)
+        owner = entry if RESULT_SHARDINGS in entry.attributes else self.module.operation
+        if program.num_partitions > 1 and owner != entry:  # it was partitioned in this run
             return (
-                _ports(signature.inputs, [whole.shape for whole in program.argument_types], program.argument_shardings),
-                _ports(signature.results, [whole.shape for whole in program.result_types], program.result_shardings),
+                _ports(inputs, program.argument_types, program.argument_shardings),
+                _ports(results, program.result_types, program.result_shardings),
             )
         try:
-            return self._stated(ARGUMENT_SHARDINGS, signature.inputs), self._stated(RESULT_SHARDINGS, signature.results)
+            return self._stated(owner, ARGUMENT_SHARDINGS, inputs), self._stated(owner, RESULT_SHARDINGS, results)
         except ShardpassError as error:
-            raise error.at(position_of(self.module.operation.location)) from None
+            raise error.at(position_of(owner.location)) from None
 
     def set_count(self, name: str, count: int) -> None:
         self.module.operation.attributes[name] = ir.Attribute.parse(f"{count} : i32", self.module.context)
@@ -88,9 +110,8 @@ class PerDevice:
             raise self.error(f"{name} is a positive integer, not {count}")
         return count.value
 
-    def _stated(self, name: str, types: Sequence[ir.Type]) -> list[Port]:
-        attributes = self.module.operation.attributes
-        stated = attributes[name] if name in attributes else ir.ArrayAttr.get([], self.module.context)
+    def _stated(self, owner: ir.Operation, name: str, types: Sequence[ir.Type]) -> list[Port]:
+        stated = owner.attributes[name] if name in owner.attributes else ir.ArrayAttr.get([], self.module.context)
         leaves: list[HloLeaf] = []
         for text in stated if isinstance(stated, ir.ArrayAttr) else [stated]:
             if not isinstance(text, ir.StringAttr):
@@ -102,7 +123,7 @@ class PerDevice:
         ports = []
         for local, leaf in zip(types, leaves):
             sharding = leaf.sharding(len(shape_of(local)), self.partitions, str(local))
-            ports.append(Port(local, padded_shape(local, sharding), sharding))
+            ports.append(Port.of(local, padded_shape(local, sharding), sharding))
         return ports
 
 
@@ -183,7 +204,8 @@ def integer(value: int) -> ir.Attribute:
 
 def entry_of(module: ir.Module) -> ir.Operation:
     functions = _functions(module)
-    entry = functions.get("main") or next(iter(functions.values()), None)
+    public = (op for op in functions.values() if _is_public(op))
+    entry = functions.get("main") or next(public, None) or next(iter(functions.values()), None)
     if entry is None or not entry.regions[0].blocks:
         raise ShardpassError("the module has no entry function", position_of(module.operation.location))
     return entry
@@ -217,8 +239,19 @@ def padded_shape(local: ir.Type, sharding: Sharding) -> tuple[int, ...]:
     return tuple(shape)
 
 
-def _ports(types: Sequence[ir.Type], shapes: Sequence[Sequence[int]], shardings: Sequence[Sharding]) -> list[Port]:
-    return [Port(local, tuple(shape), sharding) for local, shape, sharding in zip(types, shapes, shardings)]
+def _leaves(types: Sequence[ir.Type]) -> list[ir.Type]:
+    leaves = []
+    for type in types:
+        leaves += _leaves(list(map(type.get_type, range(type.num_types)))) if isinstance(type, ir.TupleType) else [type]
+    return leaves
+
+
+def _ports(types: Sequence[ir.Type], wholes: Sequence[Type], shardings: Sequence[Sharding]) -> list[Port]:
+    return [Port.of(local, whole.shape, sharding) for local, whole, sharding in zip(types, wholes, shardings)]
+
+
+def _is_public(function: ir.Operation) -> bool:
+    return "sym_visibility" not in function.attributes or str(function.attributes["sym_visibility"]) == '"public"'
 
 
 def _functions(module: ir.Module) -> dict[str, ir.Operation]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from shardpass.errors import ShardpassError
@@ -16,8 +17,20 @@ from shardpass.pjrt.table import Error, Table
 
 _MLIR = b"mlir"
 _XLA_PROGRAM = b"hlo_with_config"
-# A serialised executable starts with this, then a message of the stub (1) and the back end's own bytes (2).
+_HLO_MODULE, _PARAMETER_SHARDINGS = 1, 14  # fields of that format, and of the module in it
+# A serialised executable starts with this, then a message of the back end's own bytes (1) and a _Report (2 and 3).
 _ENVELOPE = b"shardpass executable 1\n"
+
+
+@dataclass(frozen=True, slots=True)
+class _Report:
+    """How the host learns an executable's shardings: from `stub`, or else from XLA's own answer and `suffix`.
+
+    XLA's answer shows the compiled program, and has the shardings of the results, but not those of the parameters.
+    """
+
+    stub: bytes = b""
+    suffix: bytes = b""
 
 
 def register(
@@ -52,25 +65,25 @@ class _Interposer:
     """The calls that differ from the plugin's.
 
     The destroy calls stay native: the host makes them while it frees Python objects, perhaps with an exception in
-    flight, where no Python code may run. So a stub stays until the allocator gives its address to another executable.
+    flight, where no Python code may run. So a report stays until the allocator gives its address to another executable.
     """
 
     def __init__(self, table: Table, options: dict[str, Any]) -> None:
-        self._table, self._options = table, options
-        self._awaiting: dict[int, bytes] = {}  # by loaded executable, until the host asks for its executable
-        self._stubs: dict[int, bytes] = {}  # by executable
+        self._table, self._options, self._form = table, options, step.checked(options).form
+        self._awaiting: dict[int, _Report] = {}  # by loaded executable, until the host asks for its executable
+        self._reports: dict[int, _Report] = {}  # by executable
         self._versions: dict[bytes, bytes] = {}
         self._libc = ctypes.CDLL(None)
         self._libc.malloc.restype, self._libc.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
 
-        def compiling(slot: Slot, stubs: dict[int, bytes]) -> Callable[[abi.CompileArgs], Error]:
-            return lambda args: self._compile(slot, args, stubs)
+        def compiling(slot: Slot, reports: dict[int, _Report]) -> Callable[[abi.CompileArgs], Error]:
+            return lambda args: self._compile(slot, args, reports)
 
         def versioning(slot: Slot) -> Callable[[abi.PlatformVersionArgs], Error]:
             return lambda args: self._platform_version(slot, args)
 
         table.override(Slot.CLIENT_COMPILE, abi.ClientCompileArgs, compiling(Slot.CLIENT_COMPILE, self._awaiting))
-        table.override(Slot.COMPILE, abi.TopologyCompileArgs, compiling(Slot.COMPILE, self._stubs))
+        table.override(Slot.COMPILE, abi.TopologyCompileArgs, compiling(Slot.COMPILE, self._reports))
         table.override(Slot.GET_EXECUTABLE, abi.GetExecutableArgs, self._get_executable)
         table.override(Slot.OPTIMIZED_PROGRAM, abi.OptimizedProgramArgs, self._optimized_program)
         table.override(Slot.SERIALIZE, abi.SerializeArgs, self._serialize)
@@ -79,7 +92,7 @@ class _Interposer:
             table.override(slot, abi.PlatformVersionArgs, versioning(slot))
         table.hide_extension(abi.SHARDINGS_EXTENSION)  # the back end sees no shardings, so it has none to report
 
-    def _compile(self, slot: Slot, args: abi.CompileArgs, stubs: dict[int, bytes]) -> Error:
+    def _compile(self, slot: Slot, args: abi.CompileArgs, reports: dict[int, _Report]) -> Error:
         given, options = abi.Program.from_address(args.program), args.options.read()
         if (kind := given.format.read()) == _MLIR:
             prepared = step.prepare(given.code.read(), options, **self._options)
@@ -95,27 +108,34 @@ class _Interposer:
         if error := self._table.call(slot, local):
             return error
         args.executable = local.executable
-        stubs[args.executable] = prepared.stub
+        unknown = () if self._form == "wrapped" else prepared.parameter_shardings
+        suffix = Message().add(_HLO_MODULE, Message().add(_PARAMETER_SHARDINGS, *unknown))  # concatenation merges
+        reports[args.executable] = _Report(prepared.stub, bytes(suffix) if unknown else b"")
         return None
 
     def _get_executable(self, args: abi.GetExecutableArgs) -> Error:
         if error := self._table.call(Slot.GET_EXECUTABLE, args):
             return error
-        self._stubs[args.executable] = self._awaiting.pop(args.loaded, b"")
+        self._reports[args.executable] = self._awaiting.pop(args.loaded, _Report())
         return None
 
     def _optimized_program(self, args: abi.OptimizedProgramArgs) -> Error:
         """The host asks for the size, with no buffer, and then for the bytes."""
-        stub, program = self._stubs.get(args.executable), abi.Program.from_address(args.program)
-        if stub and self._is_xla(args.executable):
-            stub = self._stubs[args.executable] = b""
-        if not stub:
-            return self._table.call(Slot.OPTIMIZED_PROGRAM, args)
+        report, program = self._reports.get(args.executable, _Report()), abi.Program.from_address(args.program)
+        if report.stub and self._is_xla(args.executable):
+            report = self._reports[args.executable] = _Report(suffix=report.suffix)
+        ours = report.stub or report.suffix
         if program.code.data:
-            if program.code.size < len(stub):
-                raise ShardpassError(f"the optimized program needs {len(stub)} bytes, not {program.code.size}")
-            ctypes.memmove(program.code.data, stub, len(stub))
-        program.code.size, program.format = len(stub), Span.of(_MLIR)
+            if program.code.size < len(ours):
+                raise ShardpassError(f"the optimized program needs more than {program.code.size} bytes")
+            program.code.size -= len(ours)
+        if report.stub:
+            program.code.size, program.format = 0, Span.of(_MLIR)
+        elif error := self._table.call(Slot.OPTIMIZED_PROGRAM, args):
+            return error
+        if program.code.data:
+            ctypes.memmove(program.code.data + program.code.size, ours, len(ours))
+        program.code.size += len(ours)
         return None
 
     def _is_xla(self, executable: int) -> bool:
@@ -131,7 +151,8 @@ class _Interposer:
     def _serialize(self, args: abi.SerializeArgs) -> Error:
         if error := self._table.call(Slot.SERIALIZE, args):
             return error
-        data = _ENVELOPE + bytes(Message().add(1, self._stubs.get(args.executable, b"")).add(2, args.serialized.read()))
+        report = self._reports.get(args.executable, _Report())
+        data = _ENVELOPE + bytes(Message().add(1, args.serialized.read()).add(2, report.stub).add(3, report.suffix))
         if args.deleter:
             abi.Deleter(args.deleter)(args.backing)
         args.backing, args.deleter = self._libc.malloc(len(data)), abi.address_of(self._libc.free)
@@ -147,16 +168,16 @@ class _Interposer:
         envelope = Message.parse(data[len(_ENVELOPE) :])
         memory = abi.copy_of(ctypes.addressof(args))
         local = abi.DeserializeArgs.from_address(ctypes.addressof(memory))
-        local.serialized = Span.of(envelope.blob(2))
+        local.serialized = Span.of(envelope.blob(1))
         if args.struct_size >= ctypes.sizeof(abi.DeserializeArgs) and args.options.size:
             given = CompileOptions.parse(args.options.read())
             if given.num_partitions > 1:
-                options = given.for_form(step.checked(self._options).form)
+                options = given.for_form(self._form)
                 local.options = Span.of(options)
         if error := self._table.call(Slot.DESERIALIZE_AND_LOAD, local):
             return error
         args.loaded = local.loaded
-        self._awaiting[args.loaded] = envelope.blob(1)
+        self._awaiting[args.loaded] = _Report(envelope.blob(2), envelope.blob(3))
         return None
 
     def _platform_version(self, slot: Slot, args: abi.PlatformVersionArgs) -> Error:

@@ -29,6 +29,7 @@ _OPTIONS = (
     "per_axis_collectives",
     "partition_id",
 )
+_EMPTY_TUPLE = "{replicated}"  # XLA counts a tuple without elements as one value
 _ARTIFACT = re.compile(rb"ML\xefR.StableHLO_v(\d{1,9}\.\d{1,9}\.\d{1,9})\0", re.DOTALL)
 _SHARDING_OPS = re.compile(rb"sdy[.\0]|Sharding[\0\"(]|SPMD(?:FullToShard|ShardToFull)Shape")
 
@@ -74,6 +75,9 @@ def prepare(
     result = partition_for(given, program, options)
     if alone:
         return Prepared(_serialize(result.module, version), compile_options)
+    attributes = result.module.operation.attributes
+    if not result.result_shardings and per_device.RESULT_SHARDINGS in attributes:
+        attributes[per_device.RESULT_SHARDINGS] = ir.StringAttr.get(_EMPTY_TUPLE, result.module.context)
     stub = _stub(result)  # before serialising, which consumes the module
     return Prepared(
         _serialize(result.module, version),
@@ -86,14 +90,20 @@ def prepare(
 
 
 def partition_for(given: CompileOptions, source: bytes | ir.Module, options: dict[str, Any]) -> shardpass.Partitioned:
-    """Partition as the host's options ask. Remarks are logged, as no caller of `jax.jit` could receive them."""
-    result = shardpass.partition(
-        source,
-        num_partitions=given.num_partitions,
-        open_arguments=given.open_arguments,
-        open_results=given.open_results,
-        **options,
-    )
+    """Partition as the host's options ask. Remarks are logged, as no caller of `jax.jit` could receive them.
+
+    The signature keeps its propagated shardings. The host's user sees them, and the next program starts from them,
+    so a result that is cheaper to leave scattered would only move the cost there.
+    """
+    from shardpass import api, pipeline
+
+    flags = {"open_arguments": given.open_arguments, "open_results": given.open_results}
+    passes: list[Any] = Options(num_partitions=given.num_partitions, **{**flags, **options}).passes()
+    passes = [dataclasses.replace(p, keep_signature=True) if hasattr(p, "keep_signature") else p for p in passes]
+    with api.working_on("<input>"):
+        program = api.load(source, links=options.get("links"))
+        pipeline.run(program, passes)
+        result = api.Partitioned(program)
     for remark in result.remarks:
         logging.getLogger("shardpass").info("%s", remark)
     return result
@@ -141,6 +151,9 @@ def _numbers(version: str) -> list[int]:
 
 
 def _serialize(module: ir.Module, version: str) -> bytes:
+    # MHLO's verifier looks for a func.func when it sees this, and so would reject the artifact in any reader that has it.
+    if per_device.ARGUMENT_SHARDINGS in module.operation.attributes:
+        del module.operation.attributes[per_device.ARGUMENT_SHARDINGS]
     faults: list[ShardpassError] = []
 
     def record(diagnostic: ir.Diagnostic) -> bool:
@@ -166,7 +179,11 @@ def _stub(result: shardpass.Partitioned) -> bytes:
     values = ", ".join(f"%{index}" for index in range(len(signature.results)))
     parameters = ", ".join(f'"{hlo.format(sharding)}"' for sharding in result.argument_shardings)
     shardings = result.result_shardings
-    output = hlo.format(shardings[0]) if len(shardings) == 1 else hlo.format_tuple(shardings)
+    output = (
+        hlo.format(shardings[0]) if len(shardings) == 1 else hlo.format_tuple(shardings) if shardings else _EMPTY_TUPLE
+    )
+    if per_device.ARGUMENT_SHARDINGS in (stated := result.module.operation.attributes):  # these keep tuples together
+        parameters = str(stated[per_device.ARGUMENT_SHARDINGS])[1:-1]
     call = f"{values} = stablehlo.custom_call @partitioned({operands}) : ({inputs}) -> ({outputs})"
     body = f"{call}\n    return {values} : {outputs}" if values else "return"
     return (

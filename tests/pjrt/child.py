@@ -16,9 +16,11 @@ from jax._src import xla_bridge
 from jax.experimental import io_callback
 from jax.experimental.compilation_cache import compilation_cache
 from jax.experimental.custom_partitioning import custom_partitioning
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax_programs import PROGRAMS, X, check, on
 
 import shardpass.pjrt
+from shardpass.pjrt import step
 from shardpass.source import read
 
 DEVICES = {"cpu_device_count": 4}
@@ -51,9 +53,10 @@ def handed_shards():
 
 
 def error_reaches_jax():
+    annotate = jax.ffi.ffi_call("Sharding", jax.ShapeDtypeStruct(X.shape, X.dtype), custom_call_api_version=1)
     x = jax.device_put(X, on("x"))
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"INVALID_ARGUMENT: shardpass: .*child.py:\d+:\d+: error: "):
-        jax.jit(partitioned_by_callbacks)(x)
+        jax.jit(set_xla_metadata(**{"xla.sdy.sharding": "nonsense"})(lambda x: annotate(x)))(x)
     with pytest.raises(jax.errors.JaxRuntimeError, match="no_such_target"):  # the back end's own
         jax.jit(jax.ffi.ffi_call("no_such_target", jax.ShapeDtypeStruct((), np.float32)))(x).block_until_ready()
     check(x + 1, X + 1, on("x"))
@@ -69,6 +72,10 @@ partitioned_by_callbacks.def_partition(
     infer_sharding_from_operands=lambda mesh, arguments, result: arguments[0].sharding,
     sharding_rule="i j -> i j",
 )
+
+
+def callbacks_are_bypassed():
+    check(jax.jit(partitioned_by_callbacks)(jax.device_put(X, on("x"))), X * 3, on("x"))
 
 
 def cache_hits(directory):
@@ -108,6 +115,7 @@ def plugin(library, scratch):
     return {
         **PROGRAMS,
         "error_reaches_jax": error_reaches_jax,
+        "custom_partitioning": callbacks_are_bypassed,
         "compiled_text": compiled_text,
         "too_late": too_late,
         "example_sine": sine.main,
@@ -171,10 +179,10 @@ def context(scratch):
         return shardpass.pjrt.partitioning()(function)
 
     def caches_are_apart():
-        calls, original = [], shardpass.partition
+        calls, original = [], step.partition_for
         function, x = jax.jit(jnp.exp), jax.device_put(X, on("x"))
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(shardpass, "partition", lambda *args, **kwargs: calls.append(1) or original(*args, **kwargs))
+            patch.setattr(step, "partition_for", lambda *args, **kwargs: calls.append(1) or original(*args, **kwargs))
             function(x)
             for optimize, total in ((1, 1), (1, 1), (0, 2)):
                 with shardpass.pjrt.partitioning(optimize=optimize):
@@ -192,7 +200,7 @@ def context(scratch):
     def library_calls():
         square = X.T @ X
         check(jax.jit(jnp.linalg.cholesky)(jax.device_put(square, on("x", "y"))), np.linalg.cholesky(square))
-        check(jax.jit(partitioned_by_callbacks)(jax.device_put(X, on("x"))), X * 3, on("x"))
+        callbacks_are_bypassed()
 
     checks = {**PROGRAMS, "effects_happen_once": effects_happen_once, "library_calls": library_calls}
     return {
@@ -223,8 +231,8 @@ def host(port, index):
         check(product, X @ jax_programs.W, on("y"))
         check(rolled, np.roll(X, 1, axis=1), on("x", "y"))
 
-    calls, original = [], shardpass.partition
-    shardpass.partition = lambda *args, **kwargs: calls.append(1) or original(*args, **kwargs)
+    calls, original = [], step.partition_for
+    step.partition_for = lambda *args, **kwargs: calls.append(1) or original(*args, **kwargs)
     return {"across_hosts": across_hosts, "partitioned": lambda: len(calls)}
 
 

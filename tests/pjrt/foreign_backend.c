@@ -19,6 +19,9 @@ static PJRT_Error* compile(PJRT_Client_Compile_Args* args) {
 
 static PJRT_Error* optimized_program(PJRT_Executable_OptimizedProgram_Args* args) {
   static const char empty[] = "module { func.func @main() { return } }";
+  PJRT_Executable_NumPartitions_Args count = {sizeof count, NULL, args->executable, 0};
+  inner->PJRT_Executable_NumPartitions(&count);
+  if (count.num_partitions == 1) return inner->PJRT_Executable_OptimizedProgram(args);
   args->program->format = "mlir";
   args->program->format_size = strlen("mlir");
   args->program->code_size = strlen(empty);

@@ -145,6 +145,7 @@ def test_nothing_is_kept_from_one_program_to_the_next():
         for size in sizes:
             prepare(SINE.replace(b"512", b"%d" % (2 * size)), options)
         gc.collect()
+        sys._clear_type_cache()  # it holds on to the names of attributes
         return sys.getallocatedblocks()
 
     options = options_for(4)
