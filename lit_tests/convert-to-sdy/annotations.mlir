@@ -57,3 +57,13 @@ func.func @tuple() -> tensor<8xf32> {
   %1 = stablehlo.get_tuple_element %0[1] : (tuple<tensor<f32>, tensor<8xf32>>) -> tensor<8xf32>
   return %1 : tensor<8xf32>
 }
+
+// -----
+
+// CHECK-LABEL: @one_device
+// CHECK-NEXT: sdy.manual_computation(%arg0)
+func.func @one_device(%a: tensor<8xf32>) -> tensor<8xf32> {
+  %0 = stablehlo.custom_call @SPMDFullToShardShape(%a) {mhlo.sharding = "{manual}"} : (tensor<8xf32>) -> tensor<8xf32>
+  %1 = stablehlo.custom_call @SPMDShardToFullShape(%0) {mhlo.sharding = "{replicated}"} : (tensor<8xf32>) -> tensor<8xf32>
+  return %1 : tensor<8xf32>
+}

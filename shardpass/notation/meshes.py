@@ -89,7 +89,7 @@ def _divided(shardings: Iterable[Sharding], count: int, ids: tuple[int, ...]) ->
             wanted = cuts.union(*((ref.pre_size, ref.pre_size * ref.size) for ref in refs))
             if all(upper % lower == 0 for lower, upper in pairwise(sorted(wanted))):
                 cuts = wanted
-    sizes = [upper // lower for lower, upper in pairwise(sorted(cuts))]
+    sizes = [upper // lower for lower, upper in pairwise(sorted(cuts))] or [1]
     return Mesh(tuple((f"_axis_{index}", size) for index, size in enumerate(sizes)), line.device_ids)
 
 

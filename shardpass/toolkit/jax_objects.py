@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -91,8 +91,9 @@ def single_device_sharding(reading: Reading) -> jax.sharding.Sharding:
     if mesh.sole_device is None and (mesh.size if mesh.axes else len(_devices(reading, None))) > 1:
         raise ShardpassError("the sharding covers several devices; only a maximal one is a SingleDeviceSharding")
     device = mesh.sole_device or 0
+    make: Callable[..., jax.sharding.Sharding] = make_single_device_sharding
     with _refusals():
-        return make_single_device_sharding(_devices(reading, device + 1)[device], memory_kind=reading.memory_kind)
+        return make(_devices(reading, device + 1)[device], memory_kind=reading.memory_kind)
 
 
 @contextmanager
