@@ -25,6 +25,9 @@ _OTHER_FAMILIES = (
     "static_indices",
     "custom_calls",
     "linear_algebra",
+    "sorting",
+    "top_k",
+    "fourier",
 )
 
 
@@ -44,7 +47,7 @@ def _full(name: str) -> str:
 def rule(*names: str, constants: bool = False) -> Callable[[RuleMaker], RuleMaker]:
     """Register a rule for ops by name; `stablehlo.` may be left out, and `@name` is a custom call's target.
 
-    The first line of its docstring goes into the table of ops. With `constants`, it may ask for `splat_of` its operands.
+    The first line of its docstring goes into the table of ops. With `constants`, it may use `splat_of` its operands.
     """
 
     def register(make: RuleMaker) -> RuleMaker:
