@@ -41,16 +41,11 @@ def _in_two_stages(site: Site) -> Sequence[Value]:
     values = [b.convert(value, out.type.element) for value, out in zip(site.operands, op.results)]
     inits = [b.convert(init, out.type.element) for init, out in zip(inits, op.results)]
 
-    # No element is known to be neutral, so each carries a flag that says whether it counts.
-    flagged = b.body(
-        [*(init.type for init in inits), inits[0].type.with_element("i1")] * 2,
-        lambda inner, *both: _combine_flagged(inner, body, both[: inputs + 1], both[inputs + 1 :]),
-    )
     counts = b.constant(True, values[0].type.with_element("i1"))
     for d in reduced:
         counts = b.mask_padding(counts, d, op.operands[0].shape[d], layout.dims[d], False)
     nothing = b.constant(False, counts.type.with_shape(()))
-    *partial, _ = b.reduce([*values, counts], [*inits, nothing], reduced, flagged)
+    *partial, _ = b.reduce([*values, counts], [*inits, nothing], reduced, flagged_body(body))
 
     gathered = [b.all_gather(b.reshape(value, (1, *value.shape)), 0, axes) for value in partial]
     # Which shards are all padding is known without asking them.
@@ -65,6 +60,12 @@ def _in_two_stages(site: Site) -> Sequence[Value]:
 def _runs(flags: list[bool]) -> list[range]:
     edges = [i for i, (a, b) in enumerate(zip([False, *flags], [*flags, False])) if a != b]
     return [range(start, stop) for start, stop in zip(edges[::2], edges[1::2])]
+
+
+def flagged_body(body: Block) -> Block:
+    """For a body with no known neutral element: each side gets one more value, a flag that says whether it counts."""
+    types = [*(value.type for value in body.results), body.results[0].type.with_element("i1")]
+    return Builder.body(types * 2, lambda b, *both: _combine_flagged(b, body, both[: len(types)], both[len(types) :]))
 
 
 def _combine_flagged(b: Builder, body: Block, left: Sequence[Value], right: Sequence[Value]) -> list[Value]:

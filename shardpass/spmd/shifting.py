@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shardpass.graph.ops import Value
 from shardpass.graph.types import INDEX, Scalar
-from shardpass.layout import Axes, count
+from shardpass.layout import Axes, count, tile_size
 from shardpass.planning.shift import Interval, Run, plan_rounds
 from shardpass.spmd.builder import DeviceBuilder
 
@@ -93,6 +93,37 @@ def overlay(b: DeviceBuilder, window: Value, request: Mapping[int, Read], backgr
             spread = b.broadcast(test, window.shape, (dim,))
             mask = spread if mask is None else b.binary("and", mask, spread)
     return window if mask is None else b.select(mask, window, background)
+
+
+def give_back(b: DeviceBuilder, window: Value, dim: int, size: int, read: Read, combiner: str) -> Value:
+    """The reverse of a fetch by a run without strides: a tile of `size`, combined from all windows that overlap it."""
+    axes, needs, tile = read.axes, read.needs(), tile_size(size, read.axes)
+    identity = window.type.identity(combiner)
+    assert identity is not None
+    origins = [read.start(shard) - read.run.start + read.run.source for shard in range(len(needs))]
+
+    def placed(piece: Value, spans: Mapping[int, tuple[int, int, int]]) -> Value:
+        """Each shard's span says where its piece begins, and which positions [start, stop) of it count."""
+        local = [[at - j * tile for at in spans[j]] if j in spans else None for j in range(len(needs))]
+        moved = slide(b, piece, dim, axes, [-span[0] if span else None for span in local], tile)
+        starts = b.lookup(axes, [span[1] if span else tile for span in local])
+        stops = b.lookup(axes, [span[2] if span else None for span in local])
+        index = b.positions((), tile)
+        inside = b.binary("and", b.compare("GE", index, starts), b.compare("LT", index, stops))
+        return b.where(inside, dim, moved, identity)
+
+    held = ((j, max(need[0], j * tile), min(need[1], (j + 1) * tile)) for j, need in enumerate(needs) if need)
+    total = placed(window, {j: (origins[j], start, stop) for j, start, stop in held if start < stop})
+    for each in plan_rounds([[need] if need else [] for need in needs], size, tile):
+        cuts: list[int | None] = [None] * len(needs)
+        spans = {}
+        for owner, holder, start, stop in each.messages:
+            cut = cuts[holder] = min(start - origins[holder], read.length - each.length)
+            spans[owner] = origins[holder] + cut, start, stop
+        pairs = [(holder, owner) for owner, holder, _, _ in each.messages]
+        arrived = b.permute(slide(b, window, dim, axes, cuts, each.length), axes, pairs)
+        total = b.binary(combiner, total, placed(arrived, spans))
+    return total
 
 
 def retile(b: DeviceBuilder, value: Value, dim: int, axes: Axes, size: int, tile: int) -> Value:

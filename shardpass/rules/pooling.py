@@ -1,0 +1,162 @@
+"""Reductions over sliding windows, and their gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from shardpass.graph.attrs import i64_array
+from shardpass.graph.constants import combiner_of
+from shardpass.graph.ops import Op, Value
+from shardpass.graph.types import INDEX, Scalar
+from shardpass.layout import count
+from shardpass.rules.registry import rule
+from shardpass.rules.rule import Dim, Factor, Moved, Parallel, Reduced, Rule, Whole
+from shardpass.rules.scans import running_dim, scan
+from shardpass.rules.site import Site
+from shardpass.rules.windows import (
+    POINT,
+    Window,
+    halo_of_outputs,
+    own_outputs,
+    padding_attribute,
+    windows_of,
+    with_halos,
+)
+from shardpass.spmd.builder import DeviceBuilder
+from shardpass.spmd.shifting import Read, fetch, give_back
+
+
+def _windows(op: Op) -> list[Window]:
+    sizes = op.attrs.ints("window_dimensions") or [1] * op.result.type.rank
+    return windows_of(op.attrs, sizes, "base_dilations", "window_dilations")
+
+
+@rule("reduce_window")
+def reduce_window(op: Op) -> Rule:
+    """Windows are split by halos. A cumulative sum or the like is a local scan plus the totals of the other shards."""
+    inputs, source, result = len(op.results), op.operands[0].type, op.result.type
+    windows, combiner = _windows(op), combiner_of(op.regions[0]) or ""
+    running, identity = running_dim(windows, source.shape), result.identity(combiner)
+    pending = identity is not None and source.element == result.element
+    movable = source.size and result.size and not any(value.type.is_quantized for value in op.operands)
+
+    def factor(window: Window, size: int, outputs: int) -> Factor:
+        if window == POINT:
+            return Parallel(size)
+        if pending and window._replace(stride=1) == Window(size):
+            return Reduced(size)
+        return Moved(outputs) if movable else Whole(outputs, propagates=False)
+
+    dims = list(map(factor, windows, source.shape, result.shape))
+
+    def lower(site: Site) -> Sequence[Value]:
+        b, axes = site.b, [site.axes(each) for each in dims]
+        if running is not None and axes[running]:
+            return scan(site, running, backwards=windows[running].high > 0)
+        moved = [d for d, each in enumerate(dims) if isinstance(each, Moved) and axes[d]]
+        halos = {d: halo_of_outputs(windows[d], source.shape[d], result.shape[d], axes[d]) for d in moved}
+        values, inits, local = list(site.operands[:inputs]), site.operands[inputs:], list(windows)
+        shape = list(site.types[0].shape)
+        for d, each in enumerate(dims):
+            if d in halos:
+                local[d], shape[d] = halos[d].window, halos[d].outputs
+            elif isinstance(each, Reduced) and identity is not None:
+                local[d] = windows[d]._replace(size=values[0].shape[d])
+                values[0] = b.mask_padding(values[0], d, each.size, axes[d], identity)
+        if local == windows and not halos:
+            return site.same(values + list(inits))
+        # The op skips its own padding, so ours must not add the initial value again.
+        fills: Sequence[Value | Scalar] = inits if identity is None or not pending else [identity]
+        values = [with_halos(site, i, value, halos, fill) for i, (value, fill) in enumerate(zip(values, fills))]
+        results = site.same(
+            [*values, *inits],
+            [type.with_shape(shape) for type in site.types],
+            window_dimensions=i64_array(window.size for window in local),
+            base_dilations=i64_array(window.base_dilation for window in local),
+            padding=padding_attribute(local),
+        )
+        return [own_outputs(b, value, halos, site.types[0].shape) for value in results]
+
+    def view(operand: Sequence[Dim], alternatives: Sequence[Rule] = ()) -> Rule:
+        return Rule(
+            [operand] * inputs + [[]] * inputs,
+            [[None if isinstance(each, Reduced) else each for each in dims]] * inputs,
+            lower=lower,
+            combiner=combiner if any(isinstance(each, Reduced) for each in dims) else "add",
+            accumulates={1} if pending else (),
+            linear=[{0, 1}] if pending and combiner == "add" and not result.is_bool else [],
+            alternatives=alternatives,
+        )
+
+    unmoved = [None if isinstance(each, Moved) else each for each in dims]
+    return view(dims, [view(unmoved)] if running is None and unmoved != dims else [])
+
+
+@rule("select_and_scatter")
+def select_and_scatter(op: Op) -> Rule:
+    """Windows are split by halos. What is scattered into a halo goes back to its owner, who adds it."""
+    (operand, source, _), result = (value.type for value in op.operands), op.result.type
+    windows, combiner = _windows(op), combiner_of(op.regions[1]) or ""
+    identity = result.identity(combiner) if operand.element == result.element else None
+    movable = identity is not None and source.size and operand.size
+    dims = [
+        Parallel(size) if window == POINT else Moved(size) if movable else Whole(size, propagates=False)
+        for window, size in zip(windows, result.shape)
+    ]
+
+    def lower(site: Site) -> Sequence[Value]:
+        b, (value, terms, init) = site.b, site.operands
+        moved = {d: axes for d, each in enumerate(dims) if isinstance(each, Moved) and (axes := site.axes(each))}
+        if not moved or identity is None:
+            return site.same()
+        halos = {d: halo_of_outputs(windows[d], operand.shape[d], source.shape[d], axes) for d, axes in moved.items()}
+        reads = {d: halo.read for d, halo in halos.items()}
+        (value,) = fetch(b, value, operand.shape, site.operand_layouts[0].dims, [reads])
+        for d, read in reads.items():
+            terms = _only_where_chosen(b, terms, d, windows[d], source.shape[d], read, identity)
+            for direction, edge in _edges(b, read):
+                copies = b.broadcast(_row(b, value, d, edge), value.shape, range(value.type.rank))
+                value = b.where(b.compare(direction, b.positions((), read.length), edge), d, copies, value)
+
+        nothing, body = b.constant(identity, init.type), op.regions[1]
+        padding = padding_attribute(halos[d].window if d in halos else each for d, each in enumerate(windows))
+        (scattered,) = site.same([value, terms, nothing], [value.type], padding=padding)
+        for d, read in reversed(reads.items()):
+            for direction, edge in _edges(b, read):
+                index, others = b.positions((), read.length), [each for each in range(result.rank) if each != d]
+                copies = b.where(b.compare(direction, index, edge), d, scattered, nothing)
+                strays = b.broadcast(b.reduce([copies], [nothing], (d,), body)[0], scattered.shape, others)
+                scattered = b.where(b.compare("EQ", index, edge), d, b.binary(combiner, scattered, strays), scattered)
+            scattered = give_back(b, scattered, d, result.shape[d], read, combiner)
+        return [b.binary(combiner, scattered, init)]
+
+    linear = [{1, 2}] if identity is not None and combiner == "add" and not result.is_bool else []
+    return Rule([dims, dims, []], [dims], lower=lower, linear=linear)
+
+
+def _edges(b: DeviceBuilder, read: Read) -> list[tuple[str, Value]]:
+    """Where the operand ends inside some shard's window: the comparison that finds what is beyond, and the last place.
+
+    Padding must never be selected, yet no number is sure to lose. So it is filled with copies of the edge, and what
+    is scattered to a copy counts for the edge.
+    """
+    run, starts = read.run, [read.start(shard) for shard in range(count(read.axes))]
+    ends = [("LT", run.start)] * (run.start > 0) + [("GT", run.last)] * (run.last < read.size - 1)
+    tables = ((direction, [min(max(end - start, 0), read.length - 1) for start in starts]) for direction, end in ends)
+    return [(direction, b.like(b.lookup(read.axes, table), INDEX)) for direction, table in tables]
+
+
+def _row(b: DeviceBuilder, value: Value, dim: int, index: Value) -> Value:
+    return b.dynamic_slice(value, {dim: index}, value.type.with_dim(dim, 1).shape)
+
+
+def _only_where_chosen(
+    b: DeviceBuilder, terms: Value, dim: int, window: Window, size: int, read: Read, identity: Scalar
+) -> Value:
+    """The source without its padding, and without the terms of windows that lie wholly off the operand."""
+    first = max(0, (read.run.start - window.size) // window.stride + 1)
+    stop = min(size, read.run.last // window.stride + 1) if read.run.length else 0
+    terms = b.mask_padding(terms, dim, stop, read.axes, identity)
+    if first:
+        terms = b.where(b.compare("GE", b.positions(read.axes, terms.shape[dim]), first), dim, terms, identity)
+    return terms
