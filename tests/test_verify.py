@@ -95,6 +95,22 @@ def test_an_initial_value_counts_once(size):
         verify(whole, neutral.replace("dense<0.0>", "dense<5.0>"))
 
 
+def test_negative_padding_is_not_ignored():
+    def convolve(padding):
+        return (
+            "%a: tensor<1x6x2xf32>, %k: tensor<3x2x2xf32>",
+            "tensor<1x4x2xf32>",
+            f"""%r = stablehlo.convolution(%a, %k) dim_numbers = [b, 0, f]x[0, i, o]->[b, 0, f],
+                window = {{pad = [{padding}]}} {{batch_group_count = 1 : i64, feature_group_count = 1 : i64}}
+                : (tensor<1x6x2xf32>, tensor<3x2x2xf32>) -> tensor<1x4x2xf32>
+            return %r : tensor<1x4x2xf32>""",
+        )
+
+    verify(source(*convolve([-2, 2])), local(*convolve([-2, 2]), [WHOLE, WHOLE], WHOLE))
+    with pytest.raises(VerificationError):
+        verify(source(*convolve([-2, 2])), local(*convolve([0, 0]), [WHOLE, WHOLE], WHOLE))
+
+
 def test_the_error_names_the_place_the_device_and_the_element():
     whole, swapped = identity("tensor<8xf32>", "tensor<2xf32>", SPLIT, "{devices=[4]0,1,3,2}")
     with pytest.raises(VerificationError) as caught:

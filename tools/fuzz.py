@@ -85,7 +85,9 @@ def main() -> int:
                 case, failure = shrink(case, failure, examine)
                 path = arguments.out / f"{failure.kind}_{families_of(case)}_{case.seed}.mlir"
                 arguments.out.mkdir(parents=True, exist_ok=True)
-                path.write_text(report(case, f"{failure.kind}: {failure.message}", failure.site), encoding="utf-8")
+                path.write_text(
+                    report(case, f"{failure.kind}: {failure.message[:600]} {failure.site}"), encoding="utf-8"
+                )
                 print(f"      {path}", flush=True)
     return int(len(kinds) > unjudged)
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -15,18 +13,25 @@ from jaxlib.mlir import ir
 from shardpass.compat import run_mlir_passes
 from shardpass.errors import Position, ShardpassError
 from shardpass.locations import error_from, position_of
+from shardpass.verification.editing import (
+    Value,
+    attribute,
+    constant_text,
+    create,
+    drop,
+    inline,
+    kind_of,
+    operations,
+    replace,
+)
 from shardpass.verification.samples import DType
-
-Value: TypeAlias = "ir.Value[Any]"
+from shardpass.verification.workarounds import suit_xla
 
 _MANUAL = {"sdy.manual_computation", "@SPMDFullToShardShape", "@SPMDShardToFullShape", "@xla.sdy.LocalToGlobalShape"}
 _DECLARATIONS = {"sdy.mesh", "sdy.sharding_group", "@xla.sdy.ShardingGroup"}
 _SHARDING_CALLS = {"@Sharding", "@ShardBarrierFrom", "@ShardBarrierTo"}
-_MEMORY_CALLS = {"@MoveToHost", "@MoveToDevice", "@LayoutConstraint", "@annotate_device_placement"}
 _INDEXING = {f"stablehlo.{name}" for name in ("gather", "scatter", "dynamic_slice", "dynamic_update_slice")}
 _NEEDS_HOST = {f"stablehlo.{name}" for name in ("infeed", "outfeed", "send", "recv")}
-_NEUTRAL = {"add": 0, "xor": 0, "multiply": 1} | dict.fromkeys(("maximum", "minimum", "and", "or"))
-"""None where a value may be used twice without harm."""
 _PORT_ANNOTATIONS = ("sdy.sharding", "mhlo.sharding", "mhlo.frontend_attributes")
 
 
@@ -40,18 +45,6 @@ class Port:
     dtype: DType | None
 
 
-def operations(root: ir.Operation) -> list[ir.Operation]:
-    """All ops below `root`, each after those nested in it."""
-    found: list[ir.Operation] = []
-
-    def note(op: ir.Operation) -> ir.WalkResult:
-        found.append(op)
-        return ir.WalkResult.ADVANCE
-
-    root.walk(note)
-    return found[:-1]
-
-
 def _types(module: ir.Module) -> set[ir.Type]:
     return {value.type for op in operations(module.operation) for value in (*op.operands, *op.results)}
 
@@ -62,12 +55,6 @@ def _lower_quantised(module: ir.Module) -> None:
         run_mlir_passes(module, "func.func(stablehlo-legalize-quant-to-math)")
     except ir.MLIRError as failure:
         raise error_from(failure) from None
-
-
-def _kind(op: ir.Operation) -> str:
-    if op.name == "stablehlo.custom_call":
-        return "@" + ir.StringAttr(op.attributes["call_target_name"]).value
-    return op.name
 
 
 def _dtype(element: ir.Type) -> DType:
@@ -113,7 +100,7 @@ class Subject:
         if "!quant." in " ".join(map(str, _types(module))):
             _lower_quantised(module)
         self.module, self.attributes = module, module.operation.attributes
-        self._ops = [(_kind(op), op) for op in operations(module.operation)]
+        self._ops = [(kind_of(op), op) for op in operations(module.operation)]
         self.kinds = {kind for kind, _ in self._ops}
         functions = [op for kind, op in self._ops if kind == "func.func" and len(op.regions[0].blocks)]
         if not functions:
@@ -176,33 +163,24 @@ class Subject:
             if kind in _DECLARATIONS:
                 op.erase()
             elif kind == "sdy.constant":
-                _drop(op, "sdy.")
-                plain = ir.Operation.parse(_constant_text(op.results[0]).replace(kind, "stablehlo.constant", 1))
-                _replace(op, plain.operation.clone(ip=ir.InsertionPoint(op)).results[0])
+                drop(op, "sdy.")
+                plain = ir.Operation.parse(constant_text(op.results[0]).replace(kind, "stablehlo.constant", 1))
+                replace(op, plain.operation.clone(ip=ir.InsertionPoint(op)).results[0])
             elif kind == "sdy.named_computation":
-                _inline(op)
+                inline(op)
             elif kind.startswith(("sdy.", "@xla.sdy.")) or kind in _SHARDING_CALLS:
                 if kind != "sdy.return":
-                    _replace(op, *op.operands)
+                    replace(op, *op.operands)
             else:
-                _drop(op, "sdy.", "mhlo.sharding", *(("arg_attrs", "res_attrs") if kind == "func.func" else ()))
-                if "xla.sdy." in str(_attribute(op, "mhlo.frontend_attributes")):
-                    _drop(op, "mhlo.frontend_attributes")
-        _drop(self.module.operation, "sdy.", "mhlo.frontend_attributes", "mhlo.num_partitions")
+                drop(op, "sdy.", "mhlo.sharding", *(("arg_attrs", "res_attrs") if kind == "func.func" else ()))
+                if "xla.sdy." in str(attribute(op, "mhlo.frontend_attributes")):
+                    drop(op, "mhlo.frontend_attributes")
+        drop(self.module.operation, "sdy.", "mhlo.frontend_attributes", "mhlo.num_partitions")
 
     def finish(self) -> ir.Module:
         """The module with a @main that takes and returns only tensors, none of them donated, all in one memory."""
-        _drop(self.module.operation, "mhlo.spmd_", "mhlo.input_output_alias")
-        for op in operations(self.module.operation):
-            if op.name == "stablehlo.reduce":
-                _count_initial_value_once(op)
-            elif op.name == "sdy.reshard":  # which XLA makes, but does not read
-                sharding = op.attributes["sharding"]
-                _replace(
-                    op, _create("sdy.sharding_constraint", [*op.operands], op.results[0].type, op, sharding=sharding)
-                )
-            elif _kind(op) in _MEMORY_CALLS:
-                _replace(op, *op.operands)
+        drop(self.module.operation, "mhlo.spmd_", "mhlo.input_output_alias")
+        suit_xla(self.module)
         annotations = {
             "arg_attrs": self._annotations("arg_attrs", self.arguments, self._inputs),
             "res_attrs": self._annotations("res_attrs", self.results, self._outputs),
@@ -227,7 +205,7 @@ class Subject:
             callee = "main.under_test"
             self.entry.attributes["sym_name"] = ir.StringAttr.get(callee)
         self.entry.attributes["sym_visibility"] = ir.StringAttr.get("private")
-        _drop(self.entry, "arg_attrs", "res_attrs")
+        drop(self.entry, "arg_attrs", "res_attrs")
         main = ir.Operation.create("func.func", regions=1, ip=ir.InsertionPoint(self.module.body))
         block = main.regions[0].blocks.append()
 
@@ -236,14 +214,14 @@ class Subject:
                 argument: Value = block.add_argument(type_, ir.Location.unknown())
                 return argument
             members = _members(type_)
-            return _create("after_all" if members is None else "tuple", [build(m) for m in members or ()], type_)
+            return create("after_all" if members is None else "tuple", [build(m) for m in members or ()], type_)
 
         def tensors(value: Value) -> Iterator[Value]:
             if isinstance(value.type, ir.ShapedType):
                 yield value
             for i, member in enumerate(_members(value.type) or ()):
                 index = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), i)
-                yield from tensors(_create("get_tuple_element", [value], member, index=index))
+                yield from tensors(create("get_tuple_element", [value], member, index=index))
 
         with ir.InsertionPoint(block):
             operands = [build(each) for each in self._inputs]
@@ -256,71 +234,3 @@ class Subject:
         main.attributes["function_type"] = ir.TypeAttr.get(signature)
         main.attributes["sym_name"] = ir.StringAttr.get("main")
         return main.operation
-
-
-def _count_initial_value_once(op: ir.Operation) -> None:
-    """XLA takes the initial value to be neutral, and uses it any number of times. So combine it after the reduction."""
-    *body, _ = op.regions[0].blocks[0].operations
-    combiner = body[0].operation.name.removeprefix("stablehlo.") if len(body) == 1 else ""
-    if len(op.results) > 1 or combiner not in _NEUTRAL:
-        return
-    (operand, start), result, neutral = op.operands, op.results[0], _NEUTRAL[combiner]
-    before, after = ir.ShapedType(operand.type), ir.ShapedType(result.type)
-    if before.element_type != after.element_type or not after.has_static_shape:
-        return
-    if neutral is None:
-        if math.prod(before.shape) != math.prod(after.shape):
-            return
-    elif re.search(rf"dense<{neutral}(\.0+e\+00)?>", _constant_text(start)):
-        return
-    else:
-        number = ir.Attribute.parse(f"dense<{neutral}> : tensor<i8>")
-        narrow = _create("constant", [], ir.Type.parse("tensor<i8>"), op, value=number)
-        op.operands[1] = _create("convert", [narrow], start.type, op)
-    spread = _create("broadcast_in_dim", [start], after, op, broadcast_dimensions=ir.Attribute.parse("array<i64>"))
-    reduced = op.clone(ip=ir.InsertionPoint(op)).results[0]
-    _replace(op, _create(combiner, [spread, reduced], after, op))
-
-
-def _constant_text(value: Value) -> str:
-    """The op that makes `value`, if it is a constant. As text, because the bindings cannot hold complex elements."""
-    maker = value.owner
-    if isinstance(maker, ir.Block) or not maker.operation.name.endswith(".constant"):
-        return ""
-    return maker.operation.get_asm(use_local_scope=True)
-
-
-def _create(
-    name: str, operands: list[Value], type_: ir.Type, before: ir.Operation | None = None, **attributes: ir.Attribute
-) -> Value:
-    point = ir.InsertionPoint(before) if before is not None else None
-    name = name if "." in name else f"stablehlo.{name}"
-    result: Value = ir.Operation.create(name, [type_], operands, attributes, ip=point).results[0]
-    return result
-
-
-def _attribute(op: ir.Operation, name: str) -> ir.Attribute | None:
-    return op.attributes[name] if name in op.attributes else None  # noqa: SIM401 (the map has no `get`)
-
-
-def _drop(op: ir.Operation, *prefixes: str) -> None:
-    attributes = op.attributes
-    for name in [attributes[i].name for i in range(len(attributes))]:
-        if name.startswith(prefixes):
-            del attributes[name]
-
-
-def _replace(op: ir.Operation, *values: Value) -> None:
-    for result, value in zip(op.results, values):
-        result.replace_all_uses_with(value)
-    op.erase()
-
-
-def _inline(op: ir.Operation) -> None:
-    block = op.regions[0].blocks[0]
-    for argument, operand in zip(block.arguments, op.operands):
-        argument.replace_all_uses_with(operand)
-    *body, terminator = block.operations
-    for inner in body:
-        inner.move_before(op)
-    _replace(op, *terminator.operands)

@@ -1,0 +1,86 @@
+"""Rewrites what XLA's CPU back end refuses or computes wrongly. Both programs get the same treatment."""
+
+from __future__ import annotations
+
+import math
+import re
+
+from jaxlib.mlir import ir
+
+from shardpass.verification.editing import Value, attribute, constant_text, create, drop, kind_of, operations, replace
+
+_MEMORY_CALLS = {"@MoveToHost", "@MoveToDevice", "@LayoutConstraint", "@annotate_device_placement"}
+_NEUTRAL = {"add": 0, "xor": 0, "multiply": 1} | dict.fromkeys(("maximum", "minimum", "and", "or"))
+"""None where a value may be used twice without harm."""
+
+
+def suit_xla(module: ir.Module) -> None:
+    for op in operations(module.operation):
+        kind = kind_of(op)
+        if kind == "stablehlo.reduce":
+            _count_initial_value_once(op)
+        elif kind == "stablehlo.convolution":
+            _crop_before_convolving(op)
+        elif kind == "sdy.reshard":  # which XLA makes, but does not read
+            sharding = op.attributes["sharding"]
+            replace(op, create("sdy.sharding_constraint", [*op.operands], op.results[0].type, op, sharding=sharding))
+        elif kind in _MEMORY_CALLS:
+            replace(op, *op.operands)
+
+
+def _count_initial_value_once(op: ir.Operation) -> None:
+    """XLA takes the initial value to be neutral, and uses it any number of times. So combine it after the reduction."""
+    *body, _ = op.regions[0].blocks[0].operations
+    combiner = body[0].operation.name.removeprefix("stablehlo.") if len(body) == 1 else ""
+    if len(op.results) > 1 or combiner not in _NEUTRAL:
+        return
+    (operand, start), result, neutral = op.operands, op.results[0], _NEUTRAL[combiner]
+    before, after = ir.ShapedType(operand.type), ir.ShapedType(result.type)
+    if before.element_type != after.element_type or not after.has_static_shape:
+        return
+    if neutral is None:
+        if math.prod(before.shape) != math.prod(after.shape):
+            return
+    elif re.search(rf"dense<{neutral}(\.0+e\+00)?>", constant_text(start)):
+        return
+    else:
+        op.operands[1] = _scalar(neutral, before.element_type, op)
+    spread = create("broadcast_in_dim", [start], after, op, broadcast_dimensions=ir.Attribute.parse("array<i64>"))
+    reduced = op.clone(ip=ir.InsertionPoint(op)).results[0]
+    replace(op, create(combiner, [spread, reduced], after, op))
+
+
+def _crop_before_convolving(op: ir.Operation) -> None:
+    """The XLA of jaxlib 0.10.2 ignores a padding such as (-2, 2). So a negative one becomes an op of its own."""
+    if "-" not in str(attribute(op, "padding")):
+        return
+    image = ir.ShapedType(op.operands[0].type)
+    labels = re.findall(r"\w+", str(op.attributes["dimension_numbers"]).partition("[")[2])[: image.rank]
+    padding = ir.DenseIntElementsAttr(op.attributes["padding"])
+    dilation = attribute(op, "lhs_dilation")
+    low, high, interior = ([0] * image.rank for _ in range(3))
+    for i in range(image.rank - 2):
+        dim = labels.index(str(i))
+        low[dim], high[dim] = padding[2 * i], padding[2 * i + 1]
+        interior[dim] = 0 if dilation is None else ir.DenseI64ArrayAttr(dilation)[i] - 1
+    shape = [size + a + b + gap * max(size - 1, 0) for size, a, b, gap in zip(image.shape, low, high, interior)]
+    if min(shape) <= 0:
+        return
+    type_ = ir.RankedTensorType.get(shape, image.element_type)
+    padded = create(
+        "pad",
+        [op.operands[0], _scalar(0, image.element_type, op)],
+        type_,
+        op,
+        edge_padding_low=ir.DenseI64ArrayAttr.get(low),
+        edge_padding_high=ir.DenseI64ArrayAttr.get(high),
+        interior_padding=ir.DenseI64ArrayAttr.get(interior),
+    )
+    op.operands[0] = create("optimization_barrier", [padded], type_, op)  # or XLA would fold it back in
+    drop(op, "padding", "lhs_dilation")
+
+
+def _scalar(value: int, element: ir.Type, before: ir.Operation) -> Value:
+    number = ir.Attribute.parse(f"dense<{value}> : tensor<i8>")
+    narrow = create("constant", [], ir.Type.parse("tensor<i8>"), before, value=number)
+    return create("convert", [narrow], ir.RankedTensorType.get([], element), before)
