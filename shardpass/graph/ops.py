@@ -38,7 +38,7 @@ _KNOWN_DIALECTS = ("stablehlo.", "chlo.", "mhlo.", "sdy.", "shardpass.", "shape.
 # Keys in `Op.attrs` that only the writer reads.
 TUPLES = "shardpass.tuples"  # the Nesting of the operands and of the results
 CAPTURED = "shardpass.captured"  # how many trailing operands are values that the bodies use from outside
-ORIGINAL = "shardpass.original"  # an MLIR op to clone, as the bindings cannot hold a complex dense attribute
+ORIGINAL = "shardpass.original"  # clones the MLIR op, as the bindings cannot hold a complex dense attribute
 
 # Tuples are flattened on reading. A nesting is None for a leaf, and a tuple of nestings for a tuple.
 Nesting = tuple["Nesting", ...] | None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from jaxlib.mlir import ir
@@ -86,7 +87,8 @@ class Reader:
             try:
                 items = tuple(op.attributes.items())
             except TypeError:
-                items = (*_readable_attributes(op), (ORIGINAL, op))
+                # An op hashes by its content, which is gone once its module is; a partial hashes by identity.
+                items = (*_readable_attributes(op), (ORIGINAL, partial(op.clone)))
             attrs = known_attrs.get(items)
             if attrs is None:
                 attrs = known_attrs[items] = Attrs(dict(items))

@@ -81,7 +81,7 @@ class Writer:
                 values[result] = create(op.name, [type], operands, attributes, None, 0, loc, ip).result
 
     def _cloned(self, op: Op, operands: list[Any], attributes: dict[str, ir.Attribute], ip: ir.InsertionPoint) -> Any:
-        made = op.attrs.by_name[ORIGINAL].clone(ip).operation
+        made = op.attrs.by_name[ORIGINAL](ip).operation
         for name in [name for name in made.attributes if name.startswith("sdy.") or name == "mhlo.sharding"]:
             del made.attributes[name]
         for name, attribute in attributes.items():
