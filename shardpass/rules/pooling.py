@@ -11,7 +11,7 @@ from shardpass.graph.types import INDEX, Scalar
 from shardpass.layout import count
 from shardpass.rules.registry import rule
 from shardpass.rules.rule import Dim, Factor, Moved, Parallel, Reduced, Rule, Whole
-from shardpass.rules.scans import running_dim, scan
+from shardpass.rules.scans import running_dim, running_window
 from shardpass.rules.site import Site
 from shardpass.rules.windows import (
     POINT,
@@ -52,7 +52,7 @@ def reduce_window(op: Op) -> Rule:
     def lower(site: Site) -> Sequence[Value]:
         b, axes = site.b, [site.axes(each) for each in dims]
         if running is not None and axes[running]:
-            return scan(site, running, backwards=windows[running].high > 0)
+            return running_window(site, running, backwards=windows[running].high > 0)
         moved = [d for d, each in enumerate(dims) if isinstance(each, Moved) and axes[d]]
         halos = {d: halo_of_outputs(windows[d], source.shape[d], result.shape[d], axes[d]) for d in moved}
         values, inits, local = list(site.operands[:inputs]), site.operands[inputs:], list(windows)

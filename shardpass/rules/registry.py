@@ -19,6 +19,7 @@ _COMMON_FAMILIES = ("elementwise", "layouts", "shapes", "contraction", "reductio
 _OTHER_FAMILIES = (
     "convolution",
     "pooling",
+    "scans",
     "collectives",
     "dynamic_slices",
     "indexing",

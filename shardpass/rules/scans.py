@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from shardpass.graph.attrs import Attrs, i64_array
-from shardpass.graph.constants import combiner_of
+from shardpass.graph.attrs import Attrs, i64, i64_array
+from shardpass.graph.builder import Builder
+from shardpass.graph.constants import combiner_of, splat_of
 from shardpass.graph.ops import Block, Op, Value
 from shardpass.graph.types import Type
-from shardpass.layout import Axes, count
+from shardpass.layout import Axes, Shape, count
+from shardpass.rules.elementwise import elementwise
 from shardpass.rules.reduction import flagged_body
+from shardpass.rules.registry import entry_for, rule
+from shardpass.rules.rule import MovedAndReduced, Rule, Whole, parallel
 from shardpass.rules.site import Site
 from shardpass.rules.windows import POINT, Window, padding_attribute
 from shardpass.spmd.builder import DeviceBuilder
@@ -27,11 +32,11 @@ def running_dim(windows: Sequence[Window], shape: Sequence[int]) -> int | None:
 class _Monoid:
     """An op's body, with an element that it ignores. If none is known, a flag beside the values says if they count."""
 
-    def __init__(self, op: Op) -> None:
-        self.types = [value.type.with_shape(()) for value in op.results]
-        self.combiner = combiner_of(op.regions[0]) or ""
+    def __init__(self, body: Block) -> None:
+        self.types = [value.type for value in body.results]
+        self.combiner = combiner_of(body) or ""
         self.identity = self.types[0].identity(self.combiner)
-        self.body: Block = flagged_body(op.regions[0]) if self.identity is None else op.regions[0]
+        self.body = flagged_body(body) if self.identity is None else body
 
     def nothing(self, b: DeviceBuilder) -> list[Value]:
         if self.identity is not None:
@@ -59,10 +64,10 @@ class _Monoid:
         return self.reduce(b, stacked, 0)
 
 
-def scan(site: Site, dim: int, backwards: bool) -> Sequence[Value]:
+def running_window(site: Site, dim: int, backwards: bool) -> Sequence[Value]:
     """A cumulative reduce_window. The body need not commute, and the initial value counts once."""
     b, op, axes = site.b, site.op, site.result_layouts[0].dims[dim]
-    monoid, shape, size = _Monoid(op), site.types[0].shape, op.result.shape[dim]
+    monoid, shape, size = _Monoid(op.regions[0]), site.types[0].shape, op.result.shape[dim]
     converted = [b.convert(value, type.element) for value, type in zip(site.operands, monoid.types * 2)]
     inputs, inits, tile = converted[: len(op.results)], converted[len(op.results) :], shape[dim]
 
@@ -74,18 +79,70 @@ def scan(site: Site, dim: int, backwards: bool) -> Sequence[Value]:
     attrs = Attrs(window_dimensions=i64_array(each.size for each in windows), padding=padding_attribute(windows))
     operands, types = [*elements, *monoid.nothing(b)], [each.type for each in elements]
     local = b.emit(op.name, operands, types, attrs, (monoid.body,))
+    whole = _Shards(monoid, dim, axes, -(-size // tile), backwards).continued(b, local)
+    return monoid.values(monoid.combine(b, monoid.lift(b, [b.broadcast(init, shape, ()) for init in inits]), whole))
 
-    last = 0 if backwards else tile - 1
-    totals = [b.slice(value, {dim: range(last, last + 1)}) for value in monoid.values(local)]
-    shards = _Shards(monoid, dim, axes, -(-size // tile), backwards)
-    others = [d for d in range(len(shape)) if d != dim]
-    carry = [b.broadcast(value, shape, others) for value in b.cheapest(totals, shards.gathered, shards.doubled)]
-    start = monoid.lift(b, [b.broadcast(init, shape, ()) for init in inits])
-    return monoid.values(monoid.combine(b, start, shards.joined(b, carry, local)))
+
+@rule("chlo.scan")
+def scan(op: Op) -> Rule | None:
+    """With an elementwise body, other dimensions split freely. A sum, product or extremum splits along the scan too."""
+    dim, body, inputs = op.attrs.integer("dimension"), op.regions[0], op.attrs.ints("operandSegmentSizes")[0]
+    if not inputs or not _is_elementwise(body):
+        return None
+    shape, others = op.operands[0].shape, parallel(body.arguments[0].shape)
+    combiner = combiner_of(replace(body, results=body.results[:1])) if len(set(body.results)) == 1 else None
+    identity = op.result.type.identity(combiner or "") if (inputs, len(op.results)) == (1, 2) and shape[dim] else None
+
+    def lower(site: Site) -> Sequence[Value]:
+        b, tile, axes = site.b, site.operands[0].shape, site.operand_layouts[0].dims[dim]
+        row, backwards = (*tile[:dim], *tile[dim + 1 :]), op.attrs.flag("is_reverse")
+        attrs = op.attrs.replace(scan_dim_size=i64(tile[dim])) if "scan_dim_size" in op.attrs else op.attrs
+        if not axes or combiner is None or identity is None:
+            return b.emit(op.name, site.operands, site.types, attrs, (_resized(body, row),))
+        value, init = site.operands
+        operands = [b.mask_padding(value, dim, shape[dim], axes, identity), b.constant(identity, init.type)]
+        local, total = b.emit(op.name, operands, site.types, attrs, (_resized(body, row),))
+        monoid = _Monoid(b.target.combiner_body(combiner, init.type.element))
+        (whole,) = _Shards(monoid, dim, axes, -(-shape[dim] // tile[dim]), backwards).continued(b, [local])
+        start = b.broadcast(init, tile, [d for d in range(len(tile)) if d != dim])
+        return [b.binary(combiner, start, whole), b.select(b.is_first(axes), b.binary(combiner, init, total), total)]
+
+    dims = [*others[:dim], (Whole if identity is None else MovedAndReduced)(shape[dim]), *others[dim:]]
+    operands, results = ([dims if v.type.rank == len(dims) else others for v in vs] for vs in (op.operands, op.results))
+    return Rule(operands, results, lower=lower, combiner=combiner or "add")
+
+
+def _is_elementwise(body: Block) -> bool:
+    """Whether all of a body's tensors have one shape, and no element depends on its place."""
+
+    def fits(op: Op) -> bool:
+        entry = entry_for(op.name)
+        spreads = op.name == "stablehlo.broadcast_in_dim" and not op.operands[0].shape
+        constant = op.name == "stablehlo.constant" and (not op.result.shape or splat_of(op.result) is not None)
+        known = spreads or constant or (entry is not None and entry.make is elementwise)
+        return known and not op.result.type.opaque and op.result.shape in ((), shape)
+
+    shape = body.arguments[0].shape
+    return all(value.shape == shape for value in (*body.arguments, *body.results)) and all(map(fits, body.ops))
+
+
+def _resized(body: Block, shape: Shape) -> Block:
+    """An elementwise body, for tensors of another shape."""
+
+    def build(b: Builder, *arguments: Value) -> list[Value]:
+        values = dict(zip(body.arguments, arguments))
+        for op in body.ops:
+            type, attrs = op.result.type.with_shape(shape if op.result.shape else ()), op.attrs
+            if op.name == "stablehlo.constant" and type.shape:
+                attrs = attrs.replace(value=f"{attrs.text('value').rpartition(' : ')[0]} : {type}")
+            (values[op.result],) = b.emit(op.name, [values[each] for each in op.operands], [type], attrs, op.regions)
+        return [values[value] for value in body.results]
+
+    return Builder.body((value.type.with_shape(shape) for value in body.arguments), build)
 
 
 class _Shards:
-    """Two ways to combine the totals of the shards that a scan passes before this one. The first `used` hold data."""
+    """Combines the totals of the shards that a scan passes before this one. Only the first `used` hold data."""
 
     def __init__(self, monoid: _Monoid, dim: int, axes: Axes, used: int, backwards: bool) -> None:
         self.monoid, self.dim, self.axes, self.used, self.backwards = monoid, dim, axes, used, backwards
@@ -93,6 +150,14 @@ class _Shards:
     def joined(self, b: DeviceBuilder, passed: Sequence[Value], nearer: Sequence[Value]) -> list[Value]:
         """Combine in the order of the dimension, whichever way the scan runs."""
         return self.monoid.combine(b, *((nearer, passed) if self.backwards else (passed, nearer)))
+
+    def continued(self, b: DeviceBuilder, local: Sequence[Value]) -> list[Value]:
+        """The scan of the whole dimension, from that of each tile."""
+        shape = local[0].shape
+        last, others = 0 if self.backwards else shape[self.dim] - 1, [d for d in range(len(shape)) if d != self.dim]
+        totals = [b.slice(value, {self.dim: range(last, last + 1)}) for value in self.monoid.values(local)]
+        carry = b.cheapest(totals, self.gathered, self.doubled)
+        return self.joined(b, [b.broadcast(value, shape, others) for value in carry], local)
 
     def gathered(self, b: DeviceBuilder, *totals: Value) -> list[Value]:
         """One collective, of a total from every shard."""
