@@ -44,8 +44,11 @@ def read(source: Source, filename: str | None = None) -> ir.Module:
         return _read(source if isinstance(source, str | ir.Module) else bytes(source), name)
     except ir.MLIRError as failure:
         raise error_from(failure).at(Position(name)) from None
+    except UnicodeDecodeError:
+        raise ShardpassError("the module is damaged: a name in it is not UTF-8", Position(name)) from None
     except ShardpassError as error:
-        raise error.at(Position(name)) from None
+        error.at(Position(name))
+        raise
 
 
 def name_of(source: Source, filename: str | None = None) -> str:
@@ -87,8 +90,10 @@ def is_blank(text: str) -> bool:
 
 
 def text_of(data: str | bytes) -> str:
-    """The text of a file with plain line ends, however an editor or a shell saved it."""
+    """The text of a file with plain line ends and no colours, however an editor or a shell saved it."""
     text = (data if isinstance(data, str) else _decode(data)).removeprefix("\ufeff")
+    if "\x1b" in text:  # a terminal's colours
+        text = re.sub(r"\x1b\[[\d;]*[mK]", "", text)
     return re.sub(r"\r\r?\n|\r", "\n", text) if "\r" in text else text
 
 
@@ -169,7 +174,7 @@ def _parse_bytecode(data: bytes) -> ir.Module:
             if [int(part) for part in theirs.split(".")] > [int(part) for part in ours.split(".")]:
                 cause = f"the artifact is for StableHLO {theirs}, and the installed jaxlib reads up to {ours}"
         raise ShardpassError(f"{cause}: {error_from(failure).message}") from None
-    except UnicodeDecodeError:  # MLIR's message quotes the damage
+    except (ValueError, MemoryError):  # an absurd count, or a name that is not UTF-8
         raise ShardpassError("the bytecode is damaged or cut short") from None
 
 

@@ -140,6 +140,15 @@ def test_a_pass_from_python():
     assert 'a.b = "jit_sin"' in str(shardpass.run_passes(SINE, [pipeline.create("test-stamp", key="a.b")]))
 
 
+def test_an_invalid_result_is_not_handed_on():
+    class Vandal(Pass, name="test-vandal"):
+        def run(self, program):
+            program.module.body.operations[0].regions[0].blocks[0].operations[1].erase()
+
+    with pytest.raises(ShardpassError, match="a pass left an invalid module"):
+        shardpass.run_passes(SINE, [Vandal()])
+
+
 @pytest.mark.parametrize("name", ["propagate", "Upper", "under_score"])
 def test_a_taken_or_misspelt_pass_name_is_refused(name):
     with pytest.raises(ValueError, match=name):

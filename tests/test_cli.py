@@ -15,6 +15,7 @@ from shardpass import Pass, option_syntax
 from shardpass.cli.console import Console
 from shardpass.cli.opt import main
 from shardpass.cli.pass_syntax import parse_pipeline
+from shardpass.source import bytecode_of, read
 
 SINE = str(Path(__file__).parent.parent / "testdata" / "sine.mlir")
 
@@ -72,6 +73,16 @@ def test_bad_input_leaves_the_output_file_alone(tmp_path, capsys):
         assert capsys.readouterr().err.startswith(flags[0])
     assert out.read_text() == "precious"
     assert sorted(tmp_path.iterdir()) == [bad, out]
+
+
+def test_bytecode_that_would_crash_the_reader_is_one_error(tmp_path):
+    data = bytecode_of(read(Path(SINE), "sine"))
+    counts = data.index(b"\0") + 3  # after the producer's name, and the first section's id and size
+    huge = b"\0" + (1 << 34).to_bytes(8, "little")  # a nine-byte varint, as the number of dialects
+    (path := tmp_path / "damaged.mlirbc").write_bytes(data[:counts] + huge + data[counts + len(huge) :])
+    run = subprocess.run([sys.executable, "-m", "shardpass.cli.opt", path], capture_output=True, text=True)
+    assert (run.returncode, run.stderr.count("\n")) == (1, 1)
+    assert run.stderr.startswith(f"{path}: error: the bytecode is damaged")
 
 
 def test_the_output_keeps_its_link_and_mode(tmp_path):

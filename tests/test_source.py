@@ -38,6 +38,7 @@ SPELLINGS = {
     "crlf": lambda: SINE.replace("\n", "\r\n").encode(),
     "cr": lambda: ("// a comment\n" + SINE).replace("\n", "\r"),
     "tabs": lambda: SINE.replace("  ", "\t"),
+    "colours": lambda: SINE.replace("module", "\x1b[1;32mmodule\x1b[0m"),
     "mark": lambda: SINE.encode("utf-8-sig"),
     "mark in a str": lambda: "\ufeff" + SINE,
     "utf-16": lambda: SINE.replace("\n", "\r\n").encode("utf-16"),
@@ -173,6 +174,12 @@ def test_bad_replica_groups_are_refused(groups, message):
 @pytest.mark.parametrize("opener", ["[", "tuple<", '["]", ', '["\\"]", ', "[ // ]\n", "(() -> ", "{a = "])
 def test_deep_brackets_are_refused_before_the_parser_sees_them(opener):
     assert "nest more than" in error_of("module attributes {a.b = " + opener * 100_000)
+
+
+@pytest.mark.parametrize(("value", "count"), [("[#a{0}]", 100_000), ("[#a{0}, #a{0}]", 60)], ids=["chain", "doubling"])
+def test_aliases_cannot_hide_depth_or_size(value, count):
+    aliases = "".join(f"#a{i + 1} = {value.format(i)}\n" for i in range(count))
+    assert "expands past the limit" in error_of(f"#a0 = 1\n{aliases}module attributes {{a.b = #a{count}}} {{}}")
 
 
 def test_brackets_in_strings_and_comments_do_not_count():
