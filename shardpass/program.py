@@ -16,6 +16,7 @@ from shardpass.graph.ops import Function, leaf_ranges
 from shardpass.graph.types import Type
 from shardpass.layout import Annotation, Layout
 from shardpass.notation import hlo
+from shardpass.rules.unfolding import unfold
 from shardpass.sharding import Sharding
 from shardpass.solve.fusion import fuse
 from shardpass.solve.lowering import Lowering
@@ -26,6 +27,7 @@ from shardpass.spmd.accounting import costs
 from shardpass.spmd.builder import Target
 
 PARAMETER_SHARDINGS, OUTPUT_SHARDING = "mhlo.spmd_parameters_shardings", "mhlo.spmd_output_sharding"
+_MAX_UNFOLDINGS = 3  # each lets splits propagate further, perhaps into another fold
 
 
 class Program:
@@ -135,9 +137,12 @@ class Program:
 
 
 def _propagated(function: Function, signatures: Signatures) -> Problem:
-    problem = Problem(function, signatures)
-    propagate(problem)
-    layouts = {value: edge.layout for value, edge in problem.edges.items()}
+    for unfoldings_left in reversed(range(_MAX_UNFOLDINGS + 1)):
+        problem = Problem(function, signatures)
+        propagate(problem)
+        layouts = {value: edge.layout for value, edge in problem.edges.items()}
+        if not (unfoldings_left and unfold(function.body, layouts, lambda op: signatures.of(op).rule)):
+            break
     if (fused := fuse(function, layouts)) is not function:
         results = [layouts[node.op.result] for node in problem.results]
         problem = Problem(fused, signatures)

@@ -70,7 +70,7 @@ def reshape(op: Op) -> Rule:
     source, target = op.operands[0].shape, op.result.shape
     if not op.result.type.size:
         return Rule(unrelated(op.operands), unrelated(op.results), cheap=True)
-    groups = list(_groups(source, target))
+    groups = list(reshape_groups(source, target))
 
     def view(shifted: Sequence[tuple[range, range]], alternatives: Sequence[Rule] = ()) -> Rule:
         operand: list[Dim] = [None] * len(source)
@@ -101,7 +101,7 @@ def reshape(op: Op) -> Rule:
     return view((), [view(choice) for choice in choices])
 
 
-def _groups(source: Shape, target: Shape) -> Iterator[tuple[range, range]]:
+def reshape_groups(source: Shape, target: Shape) -> Iterator[tuple[range, range]]:
     """The shortest runs of dimensions that hold the same elements in both shapes. None starts or ends with a 1."""
     i = j = 0
     while True:
