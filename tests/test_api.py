@@ -1,5 +1,6 @@
 """The Python API, the pass registry, and extensions."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -162,3 +163,13 @@ def test_a_pass_from_an_entry_point(tmp_path):
     (metadata / "entry_points.txt").write_text("[shardpass.extensions]\noutside = outside\n")
     script = "from shardpass import pipeline; print(pipeline.lookup('outside').__module__)"
     assert python(script, PYTHONPATH=str(tmp_path)) == "outside\n"
+
+
+def test_a_complex_constant_outlives_no_module():
+    text = """func.func @main() -> tensor<2xcomplex<f32>> {
+      %0 = stablehlo.constant dense<[(1.0, 2.0), (3.0, 4.0)]> : tensor<2xcomplex<f32>>
+      return %0 : tensor<2xcomplex<f32>>
+    }"""
+    for _ in range(50):
+        assert "(3.000000e+00,4.000000e+00)" in str(shardpass.partition(text))
+        gc.collect()
