@@ -82,6 +82,17 @@ def by_mesh_axis(axes: Axes) -> list[Axes]:
     return [axes[start:stop] for start, stop in pairwise([*starts, len(axes)])]
 
 
+def nameable_prefix(axes: Axes) -> Axes:
+    """The longest prefix without a part of an axis that the user has named."""
+    kept: Axes = ()
+    for run in by_mesh_axis(axes):
+        mesh = run[0].grid.mesh
+        if _is_named(mesh) and mesh_refs(run) != (mesh.axis(run[0].ref.name),):
+            break
+        kept += run
+    return kept
+
+
 class Devices:
     """Translates between a program's shardings and layouts. It has as few grids as those shardings allow."""
 

@@ -135,14 +135,12 @@ class Annotation(NamedTuple):
     def unconstrained(rank: int) -> Annotation:
         return Annotation(Layout.replicated(rank), (True,) * rank, (0,) * rank)
 
-    def nearest(self, layout: Layout, even_in: Shape | None = None) -> Layout:
-        """The allowed layout most like `layout`. Given a shape, open dimensions grow only while they divide it."""
+    def nearest(self, layout: Layout) -> Layout:
+        """The allowed layout most like `layout`."""
         own = self.layout
         taken = clashes((*own.axes, *own.partial, *self.replicated))
         dims = list(own.dims)
         for dim, (axes, wished) in enumerate(zip(own.dims, layout.dims)):
-            if even_in is not None:
-                wished = dividing_prefix(wished, even_in[dim]) if even_in[dim] else ()
             if self.open[dim] and wished[: len(axes)] == axes:
                 for axis in wished[len(axes) :]:
                     if axis.bit & taken:

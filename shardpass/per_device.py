@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from jaxlib.mlir import ir
 
+from shardpass.annotations.ports import ARGUMENT_SHARDINGS, RESULT_SHARDINGS
 from shardpass.errors import ShardpassError
 from shardpass.locations import position_of
 from shardpass.notation import hlo
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
 
 Value: TypeAlias = "ir.Value[Any]"
 
-ARGUMENT_SHARDINGS, RESULT_SHARDINGS = "mhlo.spmd_parameters_shardings", "mhlo.spmd_output_sharding"
 PARTITIONS, REPLICAS = "mhlo.num_partitions", "mhlo.num_replicas"
 COLLECTIVES = frozenset(
     f"stablehlo.{name}"

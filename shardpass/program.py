@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from jaxlib.mlir import ir
 
 from shardpass.annotations.importer import import_module
+from shardpass.annotations.ports import RESULT_SHARDINGS, is_partitioned, with_ports
 from shardpass.cost import CostModel, Costs
 from shardpass.errors import Remark, ShardpassError
-from shardpass.graph.attrs import Attrs, quoted
 from shardpass.graph.module import Graph, write
-from shardpass.graph.ops import Function, leaf_ranges
+from shardpass.graph.ops import Function
 from shardpass.graph.types import Type
 from shardpass.layout import Annotation, Layout
-from shardpass.notation import hlo
 from shardpass.rules.unfolding import unfold
 from shardpass.sharding import Sharding
 from shardpass.solve.fusion import fuse
@@ -26,7 +24,6 @@ from shardpass.solve.seed import seed
 from shardpass.spmd.accounting import costs
 from shardpass.spmd.builder import Target
 
-PARAMETER_SHARDINGS, OUTPUT_SHARDING = "mhlo.spmd_parameters_shardings", "mhlo.spmd_output_sharding"
 _MAX_UNFOLDINGS = 3  # each lets splits propagate further, perhaps into another fold
 
 
@@ -89,9 +86,9 @@ class Program:
     def per_device_graph(self) -> Graph:
         """The graph of a module that is partitioned, by us just now or before it was read."""
         self.per_device = self.graph()
-        if OUTPUT_SHARDING not in self.per_device.attrs:
+        if not is_partitioned(self.per_device):
             raise ShardpassError(
-                f"this pass works on a partitioned module, which has {OUTPUT_SHARDING}; partition first"
+                f"this pass works on a partitioned module, which has {RESULT_SHARDINGS}; partition first"
             )
         return self.per_device
 
@@ -99,8 +96,8 @@ class Program:
         """Each function's ops with their strategies, which are the propagated ones until a pass improves them."""
         if not self._problems:
             graph = self.graph()
-            if PARAMETER_SHARDINGS in graph.attrs and OUTPUT_SHARDING in graph.attrs and graph.devices.size > 1:
-                raise ShardpassError(f"the module is partitioned already: it has {OUTPUT_SHARDING} and no annotations")
+            if is_partitioned(graph) and graph.devices.size > 1:
+                raise ShardpassError(f"the module is partitioned already: it has {RESULT_SHARDINGS} and no annotations")
             signatures = Signatures(Target(graph.devices, self.cost_model))
             self._problems = [_propagated(function, signatures) for function in graph.functions]
         return self._problems
@@ -112,22 +109,14 @@ class Program:
             signatures.target.per_axis_collectives = True
             for signature in signatures.known.values():
                 signature.forget_code()
-        functions: list[Function] = []
-        for problem in problems:
-            lowering = Lowering(problem)
-            function = lowering.function()
-            self.remarks += lowering.remarks
-            # The module's attributes describe the first function; each of the others has its own.
-            functions.append(
-                replace(function, attrs=_with_boundary(function.attrs, problem)) if functions else function
-            )
-        main = problems[0]
-        self._graph = self.per_device = replace(graph, functions=functions, attrs=_with_boundary(graph.attrs, main))
-        self.num_partitions = graph.devices.size
-        self.argument_shardings, self.result_shardings = (
-            _shardings(main, main.arguments),
-            _shardings(main, main.results),
-        )
+        lowerings = list(map(Lowering, problems))
+        functions = [lowering.function() for lowering in lowerings]
+        ports = [(_shardings(each, each.arguments), _shardings(each, each.results)) for each in problems]
+        self._graph = self.per_device = with_ports(graph, functions, ports)
+        self._graph.verbatim = graph.devices.size == 1 and not graph.annotated
+        self.remarks += [remark for lowering in lowerings for remark in lowering.remarks]
+        self.num_partitions, main = graph.devices.size, problems[0]
+        self.argument_shardings, self.result_shardings = ports[0]
         self.argument_types = tuple(node.op.result.type for node in main.arguments)
         self.result_types = tuple(node.op.result.type for node in main.results)
 
@@ -161,18 +150,3 @@ def _shardings(problem: Problem, ports: Sequence[Node]) -> tuple[Sharding, ...]:
             chosen = chosen._replace(device=stated.device, manual=stated.manual) if stated else chosen
             known[key] = problem.signatures.target.devices.sharding(chosen)
     return tuple(known[node.strategy, node.op.info] for node in ports)
-
-
-def _with_boundary(attrs: Attrs, problem: Problem) -> Attrs:
-    """The attributes that say how a function's arguments and results are sharded."""
-    inputs, outputs = _shardings(problem, problem.arguments), _shardings(problem, problem.results)
-    spelled = {id(each): hlo.format(each) for each in {id(s): s for s in (*inputs, *outputs)}.values()}
-
-    def attribute(shardings: Sequence[Sharding], is_tuple: bool) -> str:
-        leaves = ", ".join(spelled[id(sharding)] for sharding in shardings)
-        return quoted(f"{{{leaves}}}" if is_tuple else leaves)
-
-    arguments, results = problem.function.nesting
-    listed = (attribute(inputs[span], inner is not None) for inner, span in zip(arguments, leaf_ranges(arguments)))
-    output = attribute(outputs, results != (None,))
-    return attrs.replace(**{PARAMETER_SHARDINGS: f"[{', '.join(listed)}]", OUTPUT_SHARDING: output})

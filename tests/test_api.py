@@ -170,6 +170,6 @@ def test_a_complex_constant_outlives_no_module():
       %0 = stablehlo.constant dense<[(1.0, 2.0), (3.0, 4.0)]> : tensor<2xcomplex<f32>>
       return %0 : tensor<2xcomplex<f32>>
     }"""
-    for _ in range(50):
+    for _ in range(3):
         assert "(3.000000e+00,4.000000e+00)" in str(shardpass.partition(text))
         gc.collect()

@@ -50,10 +50,11 @@ def import_module(
     _close_ports(main.result_annotations, main.body.results, main.nesting[1], open_results, "results")
 
     channels = [handle for each in every for handle in _transfer_channel(each)]
-    own = stripped(attrs) if decoder.annotated else attrs
+    annotated = decoder.annotated or inliner.met_annotation or any(op.name == "sdy.mesh" for op in symbols)
+    own = stripped(attrs) if annotated else attrs
     own = own.replace(**{"mhlo.num_partitions": f"{decoder.devices.size} : i32"})
     others = _carried_over(symbols, functions, entries, every)
-    return Graph(module, own, decoder.devices, imported, others, 1 + max(channels, default=0))
+    return Graph(module, own, decoder.devices, imported, others, 1 + max(channels, default=0), annotated)
 
 
 def _transfer_channel(attrs: Attrs) -> tuple[int, ...]:

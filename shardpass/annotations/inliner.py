@@ -68,6 +68,7 @@ class Inliner:
         self._result_marks: dict[Value, Value] = {}
         self._explicit: list[Op] = []
         self._has_flat_regions = False
+        self.met_annotation = False
         self._handlers: dict[str, Callable[[Op, list[Value], _Frame], Sequence[Value]]] = {
             "func.call": self._call,
             "stablehlo.composite": self._call,
@@ -156,9 +157,10 @@ class Inliner:
         if op.regions:
             self._copy_regions(op, copy, frame)
         frame.ops.append(copy)
-        if bare is None:
+        if bare is None and name == op.name:
             return copy.results
-        if is_effect(copy) and SHARDING_RULE not in bare:
+        self.met_annotation |= name != op.name or copy.attrs is not attrs or SHARDING_RULE in attrs
+        if is_effect(copy) and SHARDING_RULE not in copy.attrs:
             copy.info = self._decoder.device(attrs)
             copy.manual = manual.joined(copy.manual, self._decoder.manual_axes(attrs))
         return self._copy(op, copy.results, frame)
@@ -215,7 +217,7 @@ class Inliner:
     def _constrain(self, value: Value, constraint: Constraint, op: Op, frame: _Frame) -> Value:
         if frame.scalar or value.type.opaque:
             return value
-        annotation = constraint.annotation
+        annotation, self.met_annotation = constraint.annotation, True
         made = Op(CONSTRAINT, [value], [value.type], NO_ATTRS, (), self._loc(op, frame), frame.manual, constraint)
         frame.ops.append(made)
         if annotation is not None:

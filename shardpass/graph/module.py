@@ -23,6 +23,8 @@ class Graph:
     functions: list[Function]
     others: list[Any]  # symbols of `source` that are carried over as they are
     first_channel: int = 1  # above the channels of the program's sends and receives
+    annotated: bool = True
+    verbatim: bool = False  # write the functions as they are in `source`
 
 
 def write(graph: Graph, meshes: tuple[Attrs, ...] = ()) -> ir.Module:
@@ -33,8 +35,8 @@ def write(graph: Graph, meshes: tuple[Attrs, ...] = ()) -> ir.Module:
         ip = ir.InsertionPoint(module.body)
         for mesh in meshes:
             ir.Operation.create("sdy.mesh", attributes=writer.attributes(mesh), ip=ip)
-        for function in graph.functions:
+        for function in () if graph.verbatim else graph.functions:
             writer.function(function, ip)
-        for op in graph.others:
+        for op in graph.source.body.operations if graph.verbatim else graph.others:
             op.clone(ip)
         return module

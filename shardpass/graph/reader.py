@@ -92,10 +92,12 @@ class Reader:
             attrs = known_attrs.get(items)
             if attrs is None:
                 attrs = known_attrs[items] = Attrs(dict(items))
-            results, regions = list(op.results), op.regions
+            # Indexing is quicker than iterating, which ends in a C++ exception.
+            made, used, regions = op.results, op.operands, op.regions
+            results = [made[i] for i in range(len(made))]
             shaped = [types.get(type) or self._type(type) for type in [result.type for result in results]]
-            operands = [values[operand] for operand in op.operands]
-            blocks = tuple(self._block(region, op) for region in regions) if len(regions) else ()
+            operands = [values[used[i]] for i in range(len(used))]
+            blocks = tuple(self._block(regions[i], op) for i in range(len(regions))) if len(regions) else ()
             if self._has_tuples and any(isinstance(x, tuple) for x in (*operands, *shaped)):
                 lifted = self._with_tuples(op, operands, shaped, attrs, blocks, ops)
             else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from shardpass.devices import nameable_prefix
 from shardpass.graph.ops import Block, Op, Value
 from shardpass.layout import Axes, Axis, Layout, clashes, count, dividing_prefix, tile_size
 from shardpass.rules.layouts import PORT
@@ -91,7 +92,10 @@ class Signature:
     ) -> tuple[Rule, Split, Axes, frozenset[int]]:
         if rule.annotation is not None:
             allowed = [tuple(axis for axis in axes if not axis.bit & self.barred) for axes in split]
-            layout = rule.annotation.nearest(Layout(allowed), self.types[0].shape if self.op.name == PORT else None)
+            layout = rule.annotation.nearest(Layout(allowed))
+            if self.op.name == PORT:  # callers need even tiles, over axes that they can name
+                even_dims = (dividing_prefix(axes, size or 1) for axes, size in zip(layout.dims, self.types[0].shape))
+                layout = rule.annotation.nearest(Layout(map(nameable_prefix, even_dims)))
             return rule, layout.dims, layout.partial, frozenset(range(self.operands) if layout.partial else ())
         axes_of, taken = [], self.barred | clashes(pending)
         for factor, even, axes in zip(rule.factors, rule.even, split):
