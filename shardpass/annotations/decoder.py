@@ -53,12 +53,15 @@ class Decoder:
     def __init__(self, meshes: Mapping[str, Mesh], every: Iterable[Attrs], size: int | None, replicas: int) -> None:
         self._meshes = meshes
         self._stated: dict[tuple[Attrs, str], Stated] = {}
+        self._parsed: dict[object, Any] = {}  # by the text, or the string attribute
         self._fitted: dict[tuple[object, ...], list[Annotation | None]] = {}
-        found: dict[Sharding | HloLeaf, None] = {}
-        for attrs in every:
+        distinct: dict[int, Stated] = {}
+        for attrs in filter(is_annotated, every):
             for key in _SPELLINGS:
                 with suppress(ShardpassError):  # raised again, with a location, when its op is met
-                    found.update(dict.fromkeys(self.stated(attrs, key)))
+                    stated = self.stated(attrs, key)
+                    distinct[id(stated)] = stated
+        found = dict.fromkeys(entry for stated in distinct.values() for entry in stated)
         self.annotated = bool(found)
         size = size or max(map(_devices_needed, found), default=1)
         shardings = []
@@ -69,17 +72,32 @@ class Decoder:
 
     def stated(self, attrs: Attrs, key: str = OWN) -> Stated:
         """The shardings as they are written. Shardy's go first, as they say more than XLA's beside them."""
+        if not is_annotated(attrs):
+            return ()
         if (attrs, key) not in self._stated:
-            self._stated[attrs, key] = self._parse_sdy(attrs, key) or (_parse_hlo(attrs) if key == OWN else ())
+            self._stated[attrs, key] = self._parse_sdy(attrs, key) or (self._parse_hlo(attrs) if key == OWN else ())
         return self._stated[attrs, key]
+
+    def _parse_hlo(self, attrs: Attrs) -> Stated:
+        attribute = attrs.by_name.get("mhlo.sharding")
+        if attribute is None:
+            return ()
+        if not isinstance(attribute, ir.StringAttr):
+            raise ShardpassError(f'mhlo.sharding is a string, such as "{{replicated}}", but here it is {attribute}')
+        if attribute not in self._parsed:
+            parsed = hlo.parse(attribute.value_bytes)
+            self._parsed[attribute] = parsed if isinstance(parsed, tuple) else (parsed,)
+        return self._parsed[attribute]
 
     def _parse_sdy(self, attrs: Attrs, key: str) -> Stated:
         texts = (attrs.text(name) for name in _SPELLINGS[key] if name in attrs)
         text = next((text for text in texts if text.startswith("#sdy.")), "") or frontend(attrs, key)
         if not text:
             return ()
-        per_value = text.lstrip().startswith("#sdy.sharding_per_value")
-        shardings = sdy.parse_per_value(text, self._meshes) if per_value else (sdy.parse(text, self._meshes),)
+        if text not in self._parsed:
+            many = text.lstrip().startswith("#sdy.sharding_per_value")
+            self._parsed[text] = sdy.parse_per_value(text, self._meshes) if many else (sdy.parse(text, self._meshes),)
+        shardings: tuple[Sharding, ...] = self._parsed[text]
         listed = attrs.text("manual_axes") or frontend(attrs, "manual_axes")
         if not listed:
             return shardings
@@ -93,9 +111,9 @@ class Decoder:
 
     def annotations(self, attrs: Attrs, types: Sequence[Type], key: str = OWN) -> list[Annotation | None]:
         """What the attributes ask of each of these values."""
-        memo = (attrs, key, *types)
+        stated = self.stated(attrs, key)
+        memo = (id(stated), attrs.by_name.get("backend_config"), *types)  # `_stated` keeps every tuple alive
         if memo not in self._fitted:
-            stated = self.stated(attrs, key)
             if len(stated) == 1:
                 stated *= len(types)
             if stated and types and len(stated) != len(types):
@@ -148,16 +166,6 @@ class Decoder:
         return [mark and (mark[1] if mark[0] == "as" else -1 - mark[1]) for mark in marks]
 
 
-def _parse_hlo(attrs: Attrs) -> Stated:
-    attribute: Any = attrs.by_name.get("mhlo.sharding")
-    if attribute is None:
-        return ()
-    if not isinstance(attribute, ir.StringAttr):
-        raise ShardpassError(f'mhlo.sharding is a string, such as "{{replicated}}", but here it is {attribute}')
-    parsed = hlo.parse(attribute.value_bytes)
-    return parsed if isinstance(parsed, tuple) else (parsed,)
-
-
 def _devices_needed(entry: Sharding | HloLeaf) -> int:
     if isinstance(entry, HloLeaf):
         return entry.device_count or (entry.device or 0) + 1
@@ -200,4 +208,6 @@ def _why_unsplittable(type: Type) -> str:
 
 def is_annotated(attrs: Attrs) -> bool:
     """A quick test that is true of every dictionary with an annotation."""
-    return any(name.startswith("sdy.") or "sharding" in name or name == FRONTEND for name in attrs.by_name)
+    if is_annotated not in attrs.facts:
+        attrs.facts[is_annotated] = any(n.startswith("sdy.") or "sharding" in n or n == FRONTEND for n in attrs.by_name)
+    return bool(attrs.facts[is_annotated])
