@@ -14,29 +14,36 @@ if TYPE_CHECKING:
     from shardpass.api import Partitioned, partition, run_passes
     from shardpass.cost import Link
     from shardpass.pipeline import Pass
+    from shardpass.registration import DeviceCall, Tile, register_custom_call
     from shardpass.verification import VerificationError, verify
 
 __version__ = "0.1.0"
 __all__ = [
+    "DeviceCall",
     "Link",
     "Partitioned",
     "Pass",
     "Position",
     "Remark",
     "ShardpassError",
+    "Tile",
     "VerificationError",
     "partition",
+    "register_custom_call",
     "run_passes",
     "verify",
 ]
 
 # Each name's module is imported on first use, so that importing shardpass loads neither jaxlib nor jax.
 _HOMES = {
+    "DeviceCall": "registration",
     "Link": "cost",
     "Partitioned": "api",
     "Pass": "pipeline",
+    "Tile": "registration",
     "VerificationError": "verification",
     "partition": "api",
+    "register_custom_call": "registration",
     "run_passes": "api",
     "verify": "verification",
 }

@@ -30,6 +30,7 @@ COLLECTIVES = frozenset(
         "reduce_scatter",
         "collective_permute",
         "collective_broadcast",
+        "collective_reduce",
     )
 )
 _EFFECTS = frozenset(f"stablehlo.{name}" for name in ("infeed", "outfeed", "send", "recv", "rng"))

@@ -10,7 +10,7 @@ _OWN_DIMENSIONS = ("all_gather_dim", "scatter_dimension", "split_dimension", "co
 
 
 @rule("all_gather", "all_reduce", "all_to_all", "reduce_scatter", "collective_permute", "collective_broadcast")
-@rule("cross-replica-sum")
+@rule("collective_reduce", "cross-replica-sum")
 def collective(op: Op) -> Rule | None:
     """Dimensions that it does not touch may be split by axes that it does not cross."""
     if len(op.operands) != 1 or not _keeps_to_manual_axes(op):
@@ -30,7 +30,7 @@ def _keeps_to_manual_axes(op: Op) -> bool:
     free = [axis for axis in grid.axes if axis not in op.manual]
     if not free:
         return True
-    if op.name.endswith(("all_gather", "all_reduce", "reduce_scatter")) and "use_global_device_ids" not in op.attrs:
+    if op.name.endswith(("all_gather", "_reduce", "reduce_scatter")) and "use_global_device_ids" not in op.attrs:
         return False  # its groups list replicas, and it crosses all partitions
     listed = op.attrs.by_name.get("replica_groups") or op.attrs.by_name["source_target_pairs"]
     ids, width = list(listed), listed.type.shape[1]

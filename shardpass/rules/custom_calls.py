@@ -60,10 +60,11 @@ def custom_partitioning(op: Op) -> Rule:
     raise ShardpassError(message, position_of(op.loc))
 
 
-@rule("@X64Combine", "@X64SplitLow", "@X64SplitHigh", "@AllocateBuffer")
+@rule("@X64Combine", "@X64SplitLow", "@X64SplitHigh", "@AllocateBuffer", "@LayoutConstraint")
+@rule("@MoveToHost", "@MoveToDevice", "@annotate_device_placement")
 def pointwise_call(op: Op) -> Rule | None:
     """Any dimension may be split, with no traffic."""
-    if is_effect(op) or len({value.shape for value in (*op.operands, *op.results)}) != 1:
+    if len({value.shape for value in (*op.operands, *op.results)}) != 1:
         return None
     dims = parallel((*op.operands, *op.results)[0].shape)
     return Rule([dims] * len(op.operands), [dims] * len(op.results), flow=Flow.FIRST)

@@ -6,18 +6,21 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardpass.errors import ShardpassError
-from shardpass.graph.ops import Op
+from shardpass.graph.ops import Op, Value
 from shardpass.locations import position_of
-from shardpass.rules.rule import Factor, Moved, MovedAndReduced, Parallel, Reduced, Whole
+from shardpass.rules.rule import Dim, Factor, Moved, MovedAndReduced, Parallel, Reduced, Whole
 
 # For each dimension of one tensor, the names of its factors, major first.
 Names = Sequence[Sequence[str]]
 
 _SDY_RULE = re.compile(r"#sdy\.op_sharding_rule<\s*\((.*?)\)\s*->\s*\((.*?)\)(.*)>", re.DOTALL)
 _SDY_FACTOR = re.compile(r"z_\d+|[a-z]")
+_NAME = r"[^\W\d_]\w*\b"
+_EINSUM_DIM = re.compile(rf"\.\.\.|_\b|{_NAME}|\((?:\s*{_NAME})+\s*\)")
+_ELLIPSIS = "..."
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +34,21 @@ class Statement:
     summed: Collection[str] = ()
     whole: Collection[str] = ()
     blocked: Collection[str] = ()
+
+    def spelled_out(self, op: Op) -> Statement:
+        """With each ellipsis replaced by as many factors as the op's ranks call for. They align from the right."""
+
+        def expanded(tensors: Sequence[Names], values: Sequence[Value]) -> list[Names]:
+            spare = [value.type.rank - len(dims) + 1 for dims, value in zip(tensors, values)] + [0] * len(tensors)
+            batches = [[[f"{_ELLIPSIS}{i}"] for i in reversed(range(n))] for n in spare]
+            if not values and not any(tensors):  # an empty side reads as one scalar
+                return []
+            return [
+                [dim for names in dims for dim in (batch if _ELLIPSIS in names else [names])]
+                for dims, batch in zip(tensors, batches)
+            ]
+
+        return replace(self, operands=expanded(self.operands, op.operands), results=expanded(self.results, op.results))
 
     def factors(self, op: Op, exchanges: bool = False) -> dict[str, Factor]:
         """A factor for each name. It is split only where the statement says what a device's part of the work is.
@@ -70,12 +88,12 @@ class Statement:
             elif name in self.summed:
                 if all(type.identity("add") is not None for type in lacking):
                     kind = MovedAndReduced if exchanges else Reduced
-            elif exchanges:
+            elif exchanges and not name.startswith(_ELLIPSIS):
                 kind = Moved
             elif name in read and not lacking:
                 kind = Parallel
             # Nothing is known to be neutral in another's sum, so it gets no padding.
-            even = kind not in (Parallel, Whole) or len(lengths[name]) > 1
+            even = exchanges or kind is Reduced or len(lengths[name]) > 1
             return kind(sizes.get(name, 1), even=even, propagates=name not in self.blocked)
 
         return {name: factor(name) for dims, _ in tensors for names in dims for name in names}
@@ -90,8 +108,9 @@ class Statement:
                 raise ShardpassError(f"the rule `{self.text}` does not fit {op.title}: {fault}", position_of(op.loc))
 
 
-def dims_of(tensors: Sequence[Names], factors: Mapping[str, Factor]) -> list[list[tuple[Factor, ...]]]:
-    return [[tuple(factors[name] for name in names) for names in dims] for dims in tensors]
+def dims_of(tensors: Sequence[Names], factors: Mapping[str, Factor]) -> list[list[Dim]]:
+    """A dimension without a name stays whole."""
+    return [[tuple(factors[name] for name in names) or Whole(1) for names in dims] for dims in tensors]
 
 
 def parse_sdy(text: str) -> Statement:
@@ -112,3 +131,23 @@ def parse_sdy(text: str) -> Statement:
     return Statement(
         text, tensors(found[1]), tensors(found[2]), sizes, named("reduction"), whole, named("blocked_propagation")
     )
+
+
+def parse_einsum(text: str, summed: Collection[str], sizes: Mapping[str, int]) -> Statement:
+    """Read `... i k, k (heads j) _ -> ... i (heads j)`, where `_` is a dimension that stays whole."""
+
+    def tensor(spelled: str) -> Names:
+        if stray := _EINSUM_DIM.sub(" ", spelled).split():
+            raise ShardpassError(f"cannot read `{stray[0]}` in the rule `{text}`; expected a name, (a b), _ or ...")
+        dims = _EINSUM_DIM.findall(spelled)
+        if dims.count(_ELLIPSIS) > 1:
+            raise ShardpassError(f"the rule `{text}` has more than one ... in `{spelled.strip()}`")
+        return [[] if dim == "_" else dim.strip("()").split() for dim in dims]
+
+    if text.count("->") != 1:
+        raise ShardpassError(f"the rule `{text}` needs one -> between operands and results, as in `i k, k j -> i j`")
+    operands, results = ([tensor(each) for each in side.split(",")] for side in text.split("->"))
+    read = {name for dims in operands for names in dims for name in names}
+    if unknown := sorted({*summed, *sizes} - read):
+        raise ShardpassError(f"no operand in the rule `{text}` has a factor named {unknown[0]}")
+    return Statement(text, operands, results, dict(sizes), tuple(summed))

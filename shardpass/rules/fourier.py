@@ -30,13 +30,13 @@ def fft(op: Op) -> Rule | None:
         return None
     batch = parallel(source.shape[: -len(lengths)])
 
-    def view(own: Sequence[Factor], made: Sequence[Factor], lower: Lowering | None, *others: Rule) -> Rule:
+    def view(own: Sequence[Factor], made: Sequence[Factor], lower: Lowering, *others: Rule) -> Rule:
         return Rule([[*batch, *own]], [[*batch, *made]], lower=lower, linear=[{0}], alternatives=others)
 
     moved = [Moved(length) for length in lengths]
     if len(lengths) == 1:
         whole = [Whole(lengths[0])]
-        return view(whole, whole, None, view(moved, moved, _in_four_steps))
+        return view(whole, whole, _in_stages, view(moved, moved, _in_four_steps))
     # In the other views the result stays transposed: its axes lie on other dimensions than the operand's.
     _, *transposed = itertools.permutations(moved)
     return view(moved, moved, _in_stages, *(view(moved, each, _in_stages) for each in transposed))
@@ -46,13 +46,16 @@ def _transform(b: Builder, value: Value, kind: str, dims: Dims, length: int = 0)
     """Transform whole dimensions of a tile. `length` is that of the last one's real side, for an IRFFT."""
     order = [*(d for d in range(value.type.rank) if d not in dims), *dims]
     value = b.transpose(value, order)
-    type, lengths = value.type, list(value.shape[-len(dims) :])
+    *leading, last = value.shape
+    # XLA's CPU back end may give a transform with dimensions of size 1 a layout that it cannot run.
+    value = b.reshape(value, [*(size for size in leading if size != 1), last])
+    type, lengths = value.type, [*(size for size in leading[len(order) - len(dims) :] if size != 1), last]
     if kind == "RFFT":
-        type = Type((*type.shape[:-1], lengths[-1] // 2 + 1), f"complex<{type.element}>")
+        type = Type((*type.shape[:-1], last // 2 + 1), f"complex<{type.element}>")
     elif kind == "IRFFT":
         type, lengths[-1] = Type((*type.shape[:-1], length), _part(type)), length
     value = b.op("fft", (value,), type, fft_type=f"#stablehlo<fft_type {kind}>", fft_length=i64_array(lengths))
-    return b.transpose(value, [order.index(d) for d in range(len(order))])
+    return b.transpose(b.reshape(value, (*leading, type.shape[-1])), [order.index(d) for d in range(len(order))])
 
 
 def _part(type: Type) -> str:
@@ -112,8 +115,6 @@ def _in_stages(site: Site) -> Sequence[Value]:
     b, op, rank = site.b, site.op, site.op.result.type.rank
     kind, lengths = op.attrs.keyword("fft_type"), op.attrs.ints("fft_length")
     value, layout, todo = site.operands[0], site.operand_layouts[0], tuple(range(rank - len(lengths), rank))
-    if not any(layout.dims[d] for d in todo):
-        return site.same()
     stages = _Stages(site, kind, rank - 1)
     for stage in stages.cheapest(layout, todo)[1]:
         value, layout = reshard(b, value, stages.type(todo), layout, stage.layout), stage.layout
@@ -130,7 +131,7 @@ def _in_four_steps(site: Site) -> Sequence[Value]:
     b, op, layout, value = site.b, site.op, site.operand_layouts[0], site.operands[0]
     kind, (size,), axes = op.attrs.keyword("fft_type"), op.attrs.ints("fft_length"), layout.dims[-1]
     if not axes:
-        return site.same()
+        return _in_stages(site)
     height, rows = count(axes), op.result.type.rank - 1
     width, columns, part = size // height, rows + 1, _part(value.type)
     if size % height:

@@ -29,6 +29,10 @@ _OTHER_FAMILIES = (
     "sorting",
     "top_k",
     "fourier",
+    "normalization",
+    "ragged",
+    "dynamic_shapes",
+    "unsplit",
 )
 
 

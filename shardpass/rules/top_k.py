@@ -94,7 +94,8 @@ def _lower_top_k(site: Site) -> Sequence[Value]:
     size, tile, k = op.operands[0].shape[dim], source.shape[dim], op.result.shape[dim]
     # Padding may win some places, so a shard picks as many more as it can have padding.
     picked = min(tile, k + -size % tile)
-    values, indices = site.same(types=[type.with_dim(dim, picked) for type in site.types], **_with_k(op.attrs, picked))
+    types = [type.with_dim(dim, picked) for type in site.types]
+    values, indices = site.same(site.operands, types, **_with_k(op.attrs, picked))
     element = position_element(tile * count(axes))
     positions = b.binary("add", b.convert(indices, element), b.convert(b.offset(axes, tile), element))
 

@@ -1,0 +1,91 @@
+"""Products whose operands are cut into groups of sizes that only the data know, as in a mixture of experts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from shardpass.graph.ops import Op, Value
+from shardpass.rules.registry import rule
+from shardpass.rules.rule import Dim, Factor, Parallel, Reduced, Rule, Whole
+from shardpass.rules.site import Site
+
+_NUMBERS = "ragged_dot_dimension_numbers"
+
+
+@rule("chlo.ragged_dot", "mhlo.ragged_dot")
+def ragged_dot(op: Op) -> Rule | None:
+    """Like `dot_general`. The ragged dimension and the groups split too: each device trims the sizes to its tile."""
+    if not all(value.type.size and not value.type.is_quantized for value in (*op.operands, op.result)):
+        return None
+    return _RaggedDot(op).rule()
+
+
+class _RaggedDot:
+    def __init__(self, op: Op) -> None:
+        def field(name: str) -> tuple[int, ...]:
+            return op.attrs.field(_NUMBERS, f"{name}_dimensions")
+
+        self.op, (lhs, rhs, sizes) = op, op.operands
+        summed = Reduced if op.result.type.identity("add") is not None else Whole
+        batch, contracting, (self.ragged,) = field("lhs_batching"), field("lhs_contracting"), field("lhs_ragged")
+        free = [d for d in range(lhs.type.rank) if d not in batch + contracting]
+        self.lhs = [(summed if d in contracting else Parallel)(size) for d, size in enumerate(lhs.shape)]
+
+        # Ragged rows pick their group's matrix; a ragged contraction gives a result for each group.
+        self.by_rows, self.by_depth = self.ragged in free, self.ragged in contracting
+        self.groups: Factor = (summed if self.by_rows else Parallel if self.by_depth else Whole)(sizes.shape[-1])
+        self.group_dim = next(iter(field("rhs_group")), 0)
+        partners = zip(field("rhs_batching") + field("rhs_contracting"), batch + contracting)
+        shared = {own: self.lhs[d] for own, d in partners} | dict.fromkeys(field("rhs_group"), self.groups)
+        self.rhs = [shared.get(d) or Parallel(size) for d, size in enumerate(rhs.shape)]
+
+        columns = [factor for d, factor in enumerate(self.rhs) if d not in shared]
+        self.result = [self.groups] * self.by_depth + [self.lhs[d] for d in (*batch, *free)] + columns
+        order = [*batch, *(contracting if self.by_depth else free)]
+        self.leading = order[: order.index(self.ragged)] if sizes.type.rank > 1 else []  # what the sizes vary by
+
+    def rule(self) -> Rule:
+        sizes: list[Dim] = [*(self.lhs[d] for d in self.leading), None]
+        factors = {*self.lhs, *self.rhs} - {self.groups}
+        flops = 2 * math.prod(factor.size for factor in factors)
+        return Rule([self.lhs, self.rhs, sizes], [self.result], lower=self._lower, flops=flops)
+
+    def _lower(self, site: Site) -> Sequence[Value]:
+        b, (lhs, rhs, _), (type,) = site.b, site.neutral_operands(), site.types
+        sizes = site.masked(2, 0, Factor)
+        rows, groups, last = site.axes(self.lhs[self.ragged]), site.axes(self.groups), sizes.type.rank - 1
+        if not rows and not groups:
+            return site.same([lhs, rhs, sizes])
+
+        # A device's groups start at the first of these edges, and end at each of the others.
+        own = rhs.shape[self.group_dim] if self.by_rows else type.shape[0] if self.by_depth else sizes.shape[last]
+        edges = _sums_below(site, b.convert(sizes, "i32"), b.positions(groups, own, own + 1))
+        tile = lhs.shape[self.ragged]
+        edges = b.clamp(0, b.binary("subtract", edges, b.convert(b.offset(rows, tile), "i32")), tile)
+        if groups:  # one more group stands for all that come before
+            edges = b.pad(edges, {last: (1, 0, 0)})
+        sizes = b.binary("subtract", *(b.window(edges, last, i, edges.shape[last] - 1) for i in (1, 0)))
+        sizes = b.convert(sizes, site.operands[2].type.element)
+        if not groups:
+            return site.same([lhs, rhs, sizes])
+        if self.by_depth:
+            return [b.window(site.same([lhs, rhs, sizes], [type.with_dim(0, own + 1)])[0], 0, 1, own)]
+
+        product = site.same([lhs, b.pad(rhs, {self.group_dim: (1, 0, 0)}), sizes])[0]
+        places = [self.result.index(self.lhs[d]) for d in self.leading]
+        row = b.iota(type.with_element("i32"), self.result.index(self.lhs[self.ragged]))
+        start, stop = (
+            b.broadcast(b.reshape(b.window(edges, last, i, 1), edges.shape[:last]), type.shape, places)
+            for i in (1, own + 1)
+        )
+        return [b.select(b.binary("and", b.compare("GE", row, start), b.compare("LT", row, stop)), product, 0)]
+
+
+def _sums_below(site: Site, sizes: Value, limits: Value) -> Value:
+    """For each limit, the total size of the groups with a lower number."""
+    b, last = site.b, sizes.type.rank - 1
+    grid = sizes.type.with_shape((*sizes.shape, *limits.shape))
+    below = b.compare("LT", b.iota(grid, last), b.broadcast(b.convert(limits, grid.element), grid.shape, (last + 1,)))
+    terms = b.select(below, b.broadcast(sizes, grid.shape, range(last + 1)), 0)
+    return b.reduce([terms], [b.constant(0)], (last,), b.target.combiner_body("add", grid.element))[0]
