@@ -153,29 +153,43 @@ def _update(shifted: Collection[int], site: Site) -> Sequence[Value]:
 def _shift(
     b: DeviceBuilder, value: Value, dim: int, axes: Axes, sizes: tuple[int, int], by: Value, reach: range
 ) -> Value:
-    """The tile of `result[i] = value[i + by]`, where `by` is in `reach`; garbage where the value has no such element.
+    """The tile of `result[i] = value[i + by]`; garbage where the value has no such element.
 
-    `sizes` are the global lengths of the value and the result, which are both split by the axes.
+    `by` is in `reach`, which lies on one side of zero. `sizes` are the global lengths of the value and the result,
+    which are both split by the axes.
     """
     (size, length), shards, slack = sizes, count(axes), len(reach) - 1
-    tile = -(-length // shards)
-    ring = max(tile, value.shape[dim])
-    if slack <= ring * (shards - 1).bit_length():  # a halo that serves every shift is the smaller
+    tile, sign = -(-length // shards), -1 if reach[0] < 0 else 1
+    step = max(tile, value.shape[dim])
+
+    def with_halo(b: DeviceBuilder, value: Value, by: Value) -> list[Value]:
+        """Fetch what any of the shifts would need."""
         read = Read(Run(-reach[0], size), length + slack, axes, tile + slack, tile)
         held = [axes if d == dim else () for d in range(value.type.rank)]
         window = fetch(b, value, value.type.with_dim(dim, size).shape, held, [{dim: read}])[0]
-        return b.dynamic_slice(window, {dim: b.binary("subtract", by, reach[0])}, value.type.with_dim(dim, tile).shape)
+        start = b.binary("subtract", by, reach[0])
+        return [b.dynamic_slice(window, {dim: start}, value.type.with_dim(dim, tile).shape)]
 
-    def from_ahead(piece: Value, distance: int) -> Value:
-        return b.permute(piece, axes, [((shard + distance) % shards, shard) for shard in range(shards)])
+    def by_digits(b: DeviceBuilder, value: Value, by: Value) -> list[Value]:
+        """Move whole tiles for each binary digit of the distance in tiles, and take the rest from the next tile."""
 
-    # Turn the ring of tiles by each binary digit of the distance in tiles, and take the rest from the next tile.
-    value = retile(b, value, dim, axes, size, ring)
-    turn = b.binary("remainder", b.binary("add", by, ring * shards), ring * shards)
-    for digit in range((shards - 1).bit_length()):
-        is_set = b.compare("NE", b.binary("and", b.binary("divide", turn, ring), 1 << digit), 0)
-        value = b.select(is_set, from_ahead(value, 1 << digit), value)
-    if ring > 1:
-        both = b.concatenate([value, from_ahead(b.slice(value, {dim: range(ring - 1)}), 1)], dim)
-        value = b.dynamic_slice(both, {dim: b.binary("remainder", turn, ring)}, value.shape)
-    return retile(b, value, dim, axes, length, tile)
+        def arriving(piece: Value, hops: int) -> Value:
+            senders = ((shard + sign * hops, shard) for shard in range(shards))
+            return b.permute(piece, axes, [pair for pair in senders if 0 <= pair[0] < shards])
+
+        value, distance = retile(b, value, dim, axes, size, step), b.binary("multiply", by, sign)
+        for digit in range((max(reach[-1], -reach[0]) // step).bit_length()):
+            is_set = b.compare("NE", b.binary("and", b.binary("divide", distance, step), 1 << digit), 0)
+            value = b.select(is_set, arriving(value, 1 << digit), value)
+        if step > 1:
+            edge = arriving(b.slice(value, {dim: range(step - 1) if sign > 0 else range(1, step)}), 1)
+            rest = b.binary("multiply", b.binary("remainder", distance, step), sign)
+            start = b.binary("add", rest, 0 if sign > 0 else step - 1)
+            value = b.dynamic_slice(b.concatenate([value, edge][::sign], dim), {dim: start}, value.shape)
+        return [retile(b, value, dim, axes, length, tile)]
+
+    if slack <= step:
+        return with_halo(b, value, by)[0]
+    # A halo of many tiles is slow to plan, and never the smaller.
+    ways = (with_halo, by_digits) if slack <= step * (shards.bit_length() + 2) else (by_digits,)
+    return b.cheapest([value, by], *ways)[0]

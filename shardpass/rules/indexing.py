@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from shardpass.graph.constants import combiner_of
 from shardpass.graph.ops import Op, Value
-from shardpass.layout import Shape
+from shardpass.layout import Shape, count
 from shardpass.rules.index_maps import IndexMap, bounded, index_element, picked, picking
 from shardpass.rules.registry import rule
 from shardpass.rules.rule import Dim, Factor, Parallel, Reduced, Rule, Whole, parallel
@@ -163,4 +163,4 @@ def _zeros(site: Site, local: IndexMap, element: str) -> Value:
 
 
 def _is_padded(site: Site, port: int) -> bool:
-    return site.operands[port].type.size * site.operand_layouts[port].tiles != site.op.operands[port].type.size
+    return any(size % count(axes) for size, axes in zip(site.op.operands[port].shape, site.operand_layouts[port].dims))

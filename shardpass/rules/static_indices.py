@@ -67,7 +67,7 @@ def static_scatter(b: Builder, op: Op) -> Sequence[Value] | None:
     if CAPTURED in op.attrs or any(value.type is not result.type for value, result in zip(inputs, op.results)):
         return None
     if not _is_plain(op):
-        return None if any(value.type.opaque or value.type.is_quantized for value in op.operands) else inputs
+        return None if updates[0].type.size else inputs
     index_map, shape = IndexMap.of(op), inputs[0].shape
     known = _known_starts(index_map, indices)
     if any(start.high < 0 or start.low > shape[d] - index_map.width(d) for d, start in known.items()):

@@ -198,7 +198,7 @@ class _Unfolded:
         op, n = self._op, len(self._op.operands)
         operands = [b.reshape(value, shape) for value, shape in zip(op.operands, self._shapes)]
         if op.name == "stablehlo.gather":
-            return [self._index_map(1, -1).gather(b, *operands[:2], op.attrs.flag("indices_are_sorted"))]
+            return [self._index_map(1, -1).gather(b, operands[0], operands[1], op.attrs.flag("indices_are_sorted"))]
         if op.name == "stablehlo.scatter":
             k, unique = len(op.results), op.attrs.flag("unique_indices")
             return self._index_map(k, k + 1).scatter(b, op, operands[:k], operands[k], operands[k + 1 :], unique)

@@ -1,0 +1,150 @@
+"""Gathers, scatters and dynamic slices as JAX writes them, and folded dimensions, under random shardings."""
+
+import random
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import shardpass
+
+MESHES = [{"x": 4}, {"x": 2, "y": 3}, {"x": 2, "y": 2, "z": 2}, {"x": 8}]
+
+
+def lowered(function, *types):
+    """Each type is a shape of f32, or a pair of a shape and an element type."""
+    pairs = [each if each and isinstance(each[0], tuple) else (each, "float32") for each in types]
+    with jax.enable_x64():
+        return jax.jit(function, keep_unused=True).lower(*(jax.ShapeDtypeStruct(*pair) for pair in pairs)).as_text()
+
+
+def sharded(text, mesh, specs):
+    """`specs` gives the axes of each dimension of each argument and result, or None to leave one open."""
+    specs = iter(specs)
+
+    def annotate(found):
+        spec = next(specs) if found[0].startswith("tensor") else None
+        dims = ", ".join("{" + ", ".join(f'"{axis}"' for axis in axes) + "}" for axes in spec or ())
+        return found[1] if spec is None else f"{found[1]} {{sdy.sharding = #sdy.sharding<@mesh, [{dims}]>}}"
+
+    head = re.search(r"  func.func public @main.*", text)
+    signature = re.sub(r"(tensor<\w+>)( \{[^}]*\})?", annotate, head[0])
+    axes = ", ".join(f'"{name}"={size}' for name, size in mesh.items())
+    return f"module {{\n  sdy.mesh @mesh = <[{axes}]>\n{signature}{text[head.end() :]}"
+
+
+def randomly_sharded(text, seed):
+    rng = random.Random(seed)
+    mesh, specs = rng.choice(MESHES), []
+    for spelled in re.findall(r"tensor<(\w+)>", re.search(r"func.func public @main.*", text)[0]):
+        specs.append([[] for _ in re.findall(r"\d+x", spelled)])
+        for axis in rng.sample(list(mesh), len(mesh)):
+            if specs[-1] and rng.random() < 0.85:
+                rng.choice(specs[-1]).append(axis)
+    return sharded(text, mesh, specs)
+
+
+def ints(*shape, element="int32"):
+    return shape, element
+
+
+def spread(indices, size):
+    """Indices on both sides of a dimension, and all over it."""
+    counter = jnp.arange(indices.size, dtype=indices.dtype).reshape(indices.shape)
+    return (indices * 5 + counter * 3) % (size + 6) - 3
+
+
+def windows(x, starts):
+    return jax.vmap(lambda start: lax.dynamic_slice(x, (start, start * 0), (3, x.shape[1])))(spread(starts, len(x)))
+
+
+def add_windows(x, starts, updates):
+    numbers = lax.ScatterDimensionNumbers((1, 2), (), (0,))
+    return lax.scatter_add(x, spread(starts, len(x))[:, None], updates, numbers, mode="promise_in_bounds")
+
+
+def attention(q, k):
+    q, k = (each.reshape(-1, 4, 6) for each in (q, k))
+    turned = jnp.concatenate([-q[..., 3:], jnp.pad(q[..., 2::-1], ((0, 0), (0, 0), (1, 0)))[..., :3]], -1)
+    scores = jnp.einsum("bsd,btd->bst", turned, k) + lax.broadcasted_iota("float32", (len(q), 4, 4), 2)
+    return (scores - scores.max(-1, keepdims=True)).reshape(3, 8, 4, 4)
+
+
+def two_layers(x, w, v):
+    hidden = jnp.maximum((x.reshape(24, 5) @ w).reshape(3, 8, 7), 0)
+    return (hidden.reshape(24, 7) @ v).reshape(3, 8, 5)
+
+
+def picked_logits(logits, labels):
+    return jnp.take_along_axis(logits.reshape(24, 5), labels.reshape(24, 1) % 5, 1).sum()
+
+
+PROGRAMS = {
+    "rows": (lambda x, i: x.at[spread(i, 11)].get(mode="clip"), (11, 6), ints(5, 3)),
+    "rows of f8": (lambda x, i: x.at[spread(i, 11)].get(mode="clip"), ((11, 2), "float8_e4m3fn"), ints(7)),
+    "windows": (windows, (13, 4), ints(9)),
+    "counted rows": (lambda x, i: x[jnp.arange(6), spread(i, 7)], (6, 7, 3), ints(6)),
+    "strided read": (lambda x: x[np.array([9, 6, 3, 0])] + x[jnp.arange(4) * 2 + 1], (10, 5)),
+    "add rows": (lambda x, i, u: x.at[spread(i, 11)].add(u), (11, 6), ints(5, 3), (5, 3, 6)),
+    "subtract rows": (lambda x, i, u: x.at[spread(i, 5)].subtract(u), (5,), ints(21, element="int8"), (21,)),
+    "largest": (lambda x, i, u: x.at[spread(i, 5)].max(u), (5,), ints(21, element="int64"), (21,)),
+    "add windows": (add_windows, (13, 4), ints(9), (9, 3, 4)),
+    "set counted": (lambda x, i, u: x.at[jnp.arange(6), spread(i, 7)].set(u), (6, 7, 3), ints(6), (6, 3)),
+    "set inside": (lambda x, u: x.at[1:-1, 2].set(u), (11, 5, 3), (9, 3)),
+    "set strided": (lambda x, u: x.at[1::2, ::-3].set(u), (11, 7), (5, 3)),
+    "add strided": (lambda x, u: x.at[::3, 1:].add(u), (11, 7), (4, 6)),
+    "subtract inside": (lambda x, u: x.at[2:-1].subtract(u), (11, 7), (8, 7)),
+    "short slice": (lambda x, i: lax.dynamic_slice(x, (i * 3, i), (3, 1)), (17, 5), ints()),
+    "long slice": (lambda x, i: lax.dynamic_slice_in_dim(x, i * 7 + 20, 90), (190, 8), ints()),
+    "nearly all": (lambda x, i: lax.dynamic_slice(x, (i, jnp.int32(1)), (60, 30)), (63, 33), ints()),
+    "short update": (lambda x, u, i: lax.dynamic_update_slice(x, u, (i * 3, i)), (17, 5), (4, 1), ints()),
+    "long update": (lambda x, u, i: lax.dynamic_update_slice_in_dim(x, u, i * 7 + 20, 0), (190, 8), (90, 8), ints()),
+    "update nearly all": (lambda x, u, i: lax.dynamic_update_slice(x, u, (i, i)), (63, 33), (60, 31), ints()),
+    "attention": (attention, (3, 8, 4, 6), (3, 8, 4, 6)),
+    "two layers": (two_layers, (3, 8, 5), (5, 7), (7, 5)),
+    "their gradient": (jax.grad(lambda *a: (two_layers(*a) ** 2).sum(), (0, 1, 2)), (3, 8, 5), (5, 7), (7, 5)),
+    "picked logits": (jax.value_and_grad(picked_logits), (3, 8, 5), ints(3, 8)),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_results_are_right_under_random_shardings(name):
+    text = lowered(*PROGRAMS[name])
+    for seed in range(2):
+        shardpass.verify(randomly_sharded(text, f"{name} {seed}"), seed=seed, optimize=seed % 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "specs", "most_bytes"),
+    [
+        ("counted rows", [["x", "", ""], ["x"], ["x", ""]], 0),
+        ("set counted", [["x", "", ""], ["x"], ["x", ""], ["x", "", ""]], 0),
+        ("add windows", [["x", ""], [""], ["", "", ""], ["x", ""]], 0),
+        ("attention", [["", "x", "", ""]] * 3, 0),
+        ("two layers", [["", "x", ""], ["", ""], ["", ""], None], 0),
+        ("picked logits", [["", "x", ""], ["", "x"], [], ["", "x", ""]], 8),
+        ("nearly all", [["x", ""], [], ["x", ""]], 6 * 30 * 4),
+    ],
+)
+def test_only_what_must_move_moves(name, specs, most_bytes):
+    text = sharded(lowered(*PROGRAMS[name]), {"x": 4}, specs)
+    partitioned = shardpass.partition(text)
+    assert partitioned.costs.bytes <= most_bytes
+    shardpass.verify(text, partitioned)
+
+
+@pytest.mark.parametrize("devices", [16, 24])
+@pytest.mark.parametrize("start", [-1, 317, 2001, 2900])
+def test_a_long_shift_moves_whole_tiles_by_the_digits_of_its_distance(start, devices):
+    def shifted(x, y, i):
+        at = jnp.clip(i, start, start)
+        taken = lax.dynamic_slice_in_dim(x, at, 2600, allow_negative_indices=False)
+        return taken, lax.dynamic_update_slice_in_dim(x, y, at, 0, allow_negative_indices=False)
+
+    text = sharded(lowered(shifted, (5220,), (2600,), ints()), {"x": devices}, [["x"], ["x"], [], ["x"], ["x"]])
+    partitioned = shardpass.partition(text)
+    assert not re.search("all_gather|all_reduce|reduce_scatter", str(partitioned))
+    shardpass.verify(text, partitioned)
