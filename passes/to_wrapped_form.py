@@ -139,7 +139,8 @@ class _Wrapper:
         new = []
         for entries, port in zip(old, ports):
             crossing = self._crossings[port.sharding]
-            own = crossing.moves or port.sharding.mesh.sole_device is not None
+            # Shardy allows a result on one device, but not an argument: that is declared replicated.
+            own = crossing.moves or (port.sharding.mesh.sole_device is not None and name == "res_attrs")
             named = ir.DictAttr(entries)
             kept = {named[index].name: named[index].attr for index in range(len(named))}
             new.append(

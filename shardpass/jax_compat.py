@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -19,6 +19,7 @@ from shardpass.errors import ShardpassError
 # From a module and serialised compile options to those that the back end gets. It must be hashable.
 Rewrite = Callable[[ir.Module, bytes], tuple[ir.Module, bytes]]
 
+_encode_inspection = xla_client.encode_inspect_sharding_callback
 _installing = threading.Lock()
 _current_rewrite: Any = None
 
@@ -51,6 +52,17 @@ def rewriting_programs(rewrite: Rewrite) -> AbstractContextManager[None]:
             _inline_custom_partitioning()
     context: AbstractContextManager[None] = _current_rewrite(rewrite)
     return context
+
+
+def record_sharding_inspections(callbacks: MutableMapping[bytes, Callable[[Any], object]]) -> None:
+    """From now on, enter each callback of `inspect_array_sharding` under the backend_config of its custom call."""
+
+    def encode(callback: Callable[[Any], object]) -> bytes:
+        key: bytes = _encode_inspection(callback)
+        callbacks[key] = callback
+        return key
+
+    xla_client.encode_inspect_sharding_callback = encode  # type: ignore[assignment]
 
 
 def _rewrite_before_compiling() -> None:

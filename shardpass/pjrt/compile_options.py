@@ -72,7 +72,8 @@ class CompileOptions:
             )
         elif form == "partition":
             # XLA refuses several partitions unless SPMD is on, so its passes are switched off by name instead.
-            debug = build.message(_Build.DEBUG).add(_DISABLED_PASSES, "sharding-propagation", "spmd-partitioning")
+            disabled = Message().add(_DISABLED_PASSES, "sharding-propagation", "spmd-partitioning")
+            debug = b"".join([*build.blobs(_Build.DEBUG), bytes(disabled)])  # hundreds of fields, left unparsed
             build = build.add(_Build.USE_SPMD, True).replace(_Build.DEBUG, debug)
         else:
             build = build.replace(_Build.REPLICAS, self.num_partitions).replace(_Build.PARTITIONS, 1)

@@ -10,7 +10,7 @@ from typing import Any
 
 from shardpass.errors import ShardpassError
 from shardpass.notation.wire import Message
-from shardpass.pjrt import abi, step
+from shardpass.pjrt import abi, inspection, step
 from shardpass.pjrt.abi import Slot, Span
 from shardpass.pjrt.compile_options import CompileOptions
 from shardpass.pjrt.table import Error, Table
@@ -58,6 +58,7 @@ def register(
         raise ShardpassError(f"JAX already has a back end named {name!r}; choose another name")
     table = Table(os.fspath(library_path))
     _Interposer(table, partition_options)
+    jax_compat.record_sharding_inspections(inspection.callbacks)
     jax_compat.register_plugin(name, table.capsule(), options)
 
 

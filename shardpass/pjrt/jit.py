@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxlib.mlir import ir
 
-from shardpass.pjrt import step
+from shardpass.pjrt import inspection, step
 from shardpass.pjrt.compile_options import CompileOptions
 
 
@@ -26,6 +26,7 @@ def partitioning(**options: Any) -> Iterator[None]:
 
     if options.setdefault("form", "wrapped") != "wrapped":
         raise TypeError("JAX's own clients take only the wrapped form")
+    jax_compat.record_sharding_inspections(inspection.callbacks)
     with jax_compat.rewriting_programs(_Rewrite(step.identity(options), options)):
         yield
 

@@ -11,11 +11,12 @@ from typing import Any
 from jaxlib.mlir import ir
 
 import shardpass
-from shardpass import compat, per_device
+from shardpass import api, compat, per_device, pipeline
 from shardpass.errors import Remark, ShardpassError
 from shardpass.locations import position_of
 from shardpass.notation import hlo, proto
 from shardpass.options import Options
+from shardpass.pjrt import inspection
 from shardpass.pjrt.compile_options import CompileOptions
 
 # The rest of `partition`'s options describe one program, and the host's compile options stand in for them.
@@ -95,13 +96,14 @@ def partition_for(given: CompileOptions, source: bytes | ir.Module, options: dic
     The signature keeps its propagated shardings. The host's user sees them, and the next program starts from them,
     so a result that is cheaper to leave scattered would only move the cost there.
     """
-    from shardpass import api, pipeline
-
     flags = {"open_arguments": given.open_arguments, "open_results": given.open_results}
     passes: list[Any] = Options(num_partitions=given.num_partitions, **{**flags, **options}).passes()
     passes = [dataclasses.replace(p, keep_signature=True) if hasattr(p, "keep_signature") else p for p in passes]
     with api.working_on("<input>"):
         program = api.load(source, links=options.get("links"))
+        if inspection.callbacks:
+            propagation = passes[: [each.name for each in passes].index("propagate") + 1]
+            inspection.answer(program.module, lambda probe: pipeline.run(probe, propagation))
         pipeline.run(program, passes)
         result = api.Partitioned(program)
     for remark in result.remarks:
@@ -151,7 +153,7 @@ def _numbers(version: str) -> list[int]:
 
 
 def _serialize(module: ir.Module, version: str) -> bytes:
-    # MHLO's verifier looks for a func.func when it sees this, and so would reject the artifact in any reader that has it.
+    # On seeing this, MHLO's verifier looks for a func.func, so a reader that knows MHLO would reject the artifact.
     if per_device.ARGUMENT_SHARDINGS in module.operation.attributes:
         del module.operation.attributes[per_device.ARGUMENT_SHARDINGS]
     faults: list[ShardpassError] = []
@@ -179,9 +181,8 @@ def _stub(result: shardpass.Partitioned) -> bytes:
     values = ", ".join(f"%{index}" for index in range(len(signature.results)))
     parameters = ", ".join(f'"{hlo.format(sharding)}"' for sharding in result.argument_shardings)
     shardings = result.result_shardings
-    output = (
-        hlo.format(shardings[0]) if len(shardings) == 1 else hlo.format_tuple(shardings) if shardings else _EMPTY_TUPLE
-    )
+    output = hlo.format(shardings[0]) if len(shardings) == 1 else hlo.format_tuple(shardings)
+    output = output if shardings else _EMPTY_TUPLE
     if per_device.ARGUMENT_SHARDINGS in (stated := result.module.operation.attributes):  # these keep tuples together
         parameters = str(stated[per_device.ARGUMENT_SHARDINGS])[1:-1]
     call = f"{values} = stablehlo.custom_call @partitioned({operands}) : ({inputs}) -> ({outputs})"

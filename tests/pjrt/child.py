@@ -78,6 +78,18 @@ def callbacks_are_bypassed():
     check(jax.jit(partitioned_by_callbacks)(jax.device_put(X, on("x"))), X * 3, on("x"))
 
 
+def inspection():
+    seen = []
+
+    @jax.jit
+    def function(x):
+        jax.debug.inspect_array_sharding(x.T, callback=seen.append)
+        return x * 2
+
+    check(function(jax.device_put(X, on("x", "y"))), X * 2, on("x", "y"))
+    assert seen == [on("y", "x")]
+
+
 def cache_hits(directory):
     """How many of two compilations of one program, with nothing kept in memory, the persistent cache serves."""
     hits = []
@@ -116,6 +128,7 @@ def plugin(library, scratch):
         **PROGRAMS,
         "error_reaches_jax": error_reaches_jax,
         "custom_partitioning": callbacks_are_bypassed,
+        "inspection": inspection,
         "compiled_text": compiled_text,
         "too_late": too_late,
         "example_sine": sine.main,
@@ -202,7 +215,12 @@ def context(scratch):
         check(jax.jit(jnp.linalg.cholesky)(jax.device_put(square, on("x", "y"))), np.linalg.cholesky(square))
         callbacks_are_bypassed()
 
-    checks = {**PROGRAMS, "effects_happen_once": effects_happen_once, "library_calls": library_calls}
+    checks = {
+        **PROGRAMS,
+        "effects_happen_once": effects_happen_once,
+        "library_calls": library_calls,
+        "inspection": inspection,
+    }
     return {
         **{name: inside(function) for name, function in checks.items()},
         "caches_are_apart": caches_are_apart,
