@@ -49,9 +49,11 @@ def array(numbers):
     return f"array<i64: {', '.join(map(str, numbers))}>"
 
 
-def combiner(name, element):
-    scalar = tensor((), element)
-    return f"{{ ^bb0(%p: {scalar}, %q: {scalar}): %s = stablehlo.{name} %p, %q : {scalar} stablehlo.return %s : {scalar} }}"
+def combiner(name, element, shape=(), copies=1):
+    type = tensor(shape, element)
+    return f"""{{ ^bb0(%p: {type}, %q: {type}):
+      %s = stablehlo.{name} %p, %q : {type}
+      stablehlo.return {", ".join(["%s"] * copies)} : {", ".join([type] * copies)} }}"""
 
 
 def checked(source):
@@ -150,14 +152,20 @@ def test_a_window_over_all_of_a_dimension_leaves_a_sum():
     assert "collective_permute" not in str(checked(source))
 
 
-def scatter_of(windows, split, direction, element, prelude=""):
-    scalar, shape, outputs = tensor((), element), [w[0] for w in windows], [w[-1] for w in windows]
-    select = f"""{{ ^bb0(%p: {scalar}, %q: {scalar}):
+def selector(direction, element):
+    scalar = tensor((), element)
+    return f"""{{ ^bb0(%p: {scalar}, %q: {scalar}):
       %s = stablehlo.compare {direction}, %p, %q : ({scalar}, {scalar}) -> tensor<i1>
       stablehlo.return %s : tensor<i1> }}"""
+
+
+def scatter_of(windows, split, direction, element, prelude=""):
+    scalar, shape, outputs = tensor((), element), [w[0] for w in windows], [w[-1] for w in windows]
+    select = selector(direction, element)
     whole = tensor(shape, element)
     body = f"""{prelude}
-      %r:1 = "stablehlo.select_and_scatter"({"%x" if prelude else "%a0"}, %a1, %a2) ({select}, {combiner("add", element)})
+      %r:1 = "stablehlo.select_and_scatter"({"%x" if prelude else "%a0"}, %a1, %a2)
+        ({select}, {combiner("add", element)})
         {{{window_attributes(windows, False)}}} : ({whole}, {tensor(outputs, element)}, {scalar}) -> {whole}"""
     image = (shape, element, split)
     return module([image, (outputs, element, split), ((), element, {})], [image], body)
@@ -178,6 +186,21 @@ def test_padding_is_not_selected_even_where_the_operand_is_lowest():
     lowest = "%x = stablehlo.subtract %a0, %a0 : tensor<48xui32>"
     result = checked(scatter_of([(48, 3, 2, [1, 1], 1, 1, 24)], {0: "xy"}, "GE", "ui32", lowest))
     assert "all_gather" not in str(result)
+
+
+@pytest.mark.parametrize("split", [{0: "xy"}, {0: "x", 1: "y"}])
+def test_the_pad_and_slice_around_a_pooling_gradient_move_nothing(split):
+    """The pad's value is an argument, so that it is selected now and then."""
+    image, whole = ((24, 60), "i32", split), "tensor<26x61xi32>"
+    body = f"""
+      %x = stablehlo.pad %a0, %a2, low = [1, 0], high = [1, 1], interior = [0, 0]
+        : (tensor<24x60xi32>, tensor<i32>) -> {whole}
+      %y = "stablehlo.select_and_scatter"(%x, %a1, %a2) ({selector("GE", "i32")}, {combiner("add", "i32")})
+        {{window_dimensions = array<i64: 3, 3>, window_strides = array<i64: 2, 2>}}
+        : ({whole}, tensor<12x30xi32>, tensor<i32>) -> {whole}
+      %r:1 = stablehlo.slice %y [1:25, 0:60] : ({whole}) -> tensor<24x60xi32>"""
+    costs = checked(module([image, ((12, 30), "i32", split), ((), "i32", {})], [image], body)).costs
+    assert costs.bytes <= 2 * 61 * 4 + 2 * 13 * 4
 
 
 LAST_ODD = """{ ^bb0(%p: tensor<i32>, %q: tensor<i32>):
@@ -219,8 +242,7 @@ def test_a_variadic_window():
 @pytest.mark.parametrize("backwards", ["false", "true"])
 @pytest.mark.parametrize(("step", "split"), [("add", {0: "x", 1: "y"}), ("subtract", {0: "xy"})])
 def test_chlo_scan(step, split, backwards):
-    row, carry = tensor((12,), "i32"), ((12,), "i32", {0: split[0]})
-    region = f"({{ ^bb0(%p: {row}, %q: {row}): %s = stablehlo.{step} %p, %q : {row} stablehlo.return %s, %s : {row}, {row} }})"
+    carry, region = ((12,), "i32", {0: split[0]}), f"({combiner(step, 'i32', (12,), copies=2)})"
     segments = "operandSegmentSizes = array<i32: 1, 1>, resultSegmentSizes = array<i32: 1, 1>"
     ports = [((12, 20), "i32", split), carry]
     result = checked(one_op("chlo.scan", ports, ports, f"dimension = 1, is_reverse = {backwards}, {segments}", region))

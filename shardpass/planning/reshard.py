@@ -11,7 +11,7 @@ from shardpass.devices import Devices
 from shardpass.graph.types import Type
 from shardpass.layout import Axes, Layout, Shape, count, tile_size
 from shardpass.planning.moves import MoveSearch, State, price_of
-from shardpass.planning.shift import plan_rounds, total_length
+from shardpass.planning.shift import launch_length, plan_rounds, total_length
 
 # Changes how far each dimension is padded: locally where it is whole, by a shift where it is split.
 RESIZE = "resize"
@@ -123,24 +123,35 @@ class ReshardPlanner:
         for d, (axes, size) in enumerate(zip(layout.dims, type.shape)):
             if before[d] != after[d]:
                 old, new = before[d] // count(axes), after[d] // count(axes)
-                rounds = plan_rounds([[(j * new, min(size, (j + 1) * new))] for j in range(count(axes))], size, old)
-                moved = type.with_shape(shape).local(layout).with_dim(d, total_length(rounds)).bytes
+                needs = [[(j * new, min(size, (j + 1) * new))] for j in range(count(axes))]
+                row = type.with_shape(shape).local(layout).with_dim(d, 1).bytes
+                rounds = plan_rounds(needs, size, old, launch_length(self._model, row, axes))
+                moved = row * total_length(rounds)
                 shape[d] = after[d]
                 step = Step(RESIZE, layout, layout, tuple(shape))
                 plan = plan.then(Plan((step,), self._model.price(moved, axes, len(rounds))))
         return plan
 
     def _even(self, type: Type, source: Layout, target: Layout, manual: Axes) -> Plan:
-        # Tensors of about the same size share a search.
-        room = tuple(math.gcd(size, self._devices.size) for size in type.shape)
-        rough_size = 16.0 ** (type.bytes.bit_length() // 4)
-        key = source, target, room, manual, rough_size
+        """Problems share a search if they differ only in the order of dimensions, in idle ones, or a little in size."""
+        rooms = [math.gcd(size, self._devices.size) for size in type.shape]
+        busy = [d for d, (old, new) in enumerate(zip(source.dims, target.dims)) if old or new]
+        idle = [d for d in range(type.rank) if d not in busy]
+        order = sorted(busy, key=lambda d: (source.dims[d], target.dims[d]))
+        if idle and source.partial:  # a sum may be scattered over any dimension
+            order.append(max(idle, key=rooms.__getitem__))
+        start, goal = (State(tuple(each.dims[d] for d in order), each.partial) for each in (source, target))
+        room = tuple(rooms[d] for d in order)
+        rough_size = 16.0 ** (min(type.bytes, self._model.launches_vanish_at).bit_length() // 4)
+        key = start, goal, room, manual, rough_size
         if key not in self._moves:
             spare = self._devices.free_axes(manual, (*source.axes, *source.partial, *target.axes))
-            self._moves[key] = MoveSearch(source, target, room, spare).run(rough_size, self._model)
-        steps, price, before = [], 0.0, source
+            self._moves[key] = MoveSearch(start, goal, room, spare).run(rough_size, self._model)
+        steps, price, before, dims = [], 0.0, source, list(source.dims)
         for kind, state in self._moves[key]:
-            after = Layout(state.dims, state.partial, target.combiner if target.partial else source.combiner)
+            for d, axes in zip(order, state.dims):
+                dims[d] = axes
+            after = Layout(dims, state.partial, target.combiner if target.partial else source.combiner)
             steps.append(Step(kind, before, after, type.shape))
             price += price_of(kind, before, after, type.bytes, self._model)
             before = after

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from shardpass.cost import CostModel
+from shardpass.layout import Axes
+
 Interval = tuple[int, int]
+
+_MAX_CHOPPED_ROUNDS = 8
 
 
 class Run(NamedTuple):
@@ -74,9 +79,23 @@ class Round(NamedTuple):
     side: int
     messages: list[Message]
 
+    def on_lattice(self, anchor: int, gap: int) -> Round | None:
+        """With each message cut to begin and end a multiple of `gap` from `anchor`; None if nothing is left."""
+        if gap == 1:
+            return self
+        cut = (
+            Message(sender, receiver, start + (anchor - start) % gap, stop - (stop - 1 - anchor) % gap)
+            for sender, receiver, start, stop in self.messages
+        )
+        kept = [message for message in cut if message.start < message.stop]
+        return Round(max(each.stop - each.start for each in kept), self.side, kept) if kept else None
 
-def plan_rounds(needs: Sequence[Iterable[Interval]], size: int, tile: int) -> list[Round]:
-    """`needs` lists, for each shard, the intervals that it wants of a dimension of `size` cut into tiles."""
+
+def plan_rounds(needs: Sequence[Iterable[Interval]], size: int, tile: int, launch: float = math.inf) -> list[Round]:
+    """`needs` lists, for each shard, the intervals that it wants of a dimension of `size` cut into tiles.
+
+    One more round is worth it if it saves more than `launch` positions.
+    """
     shards = len(needs)
     messages = [
         Message(owner, shard, max(low, owner * tile), min(high, (owner + 1) * tile))
@@ -100,7 +119,18 @@ def plan_rounds(needs: Sequence[Iterable[Interval]], size: int, tile: int) -> li
     for message in messages:
         by_side[side(message)].append(message)
     best = min(rounds(by_side.values()), rounds([messages]), key=lambda plan: (total_length(plan), len(plan)))
+    # A round lasts as long as its longest message, so unequal messages pack better in pieces.
+    least = _heaviest_load(messages)
+    if total_length(best) - least > launch:
+        lengths = dict.fromkeys(-(-least // parts) for parts in range(len(best), _MAX_CHOPPED_ROUNDS + 1))
+        chopped = (rounds([_chopped(messages, length)]) for length in lengths)
+        best = min([best, *chopped], key=lambda plan: total_length(plan) + launch * len(plan))
     return sorted(best, key=lambda each: each.side)
+
+
+def launch_length(model: CostModel, position_bytes: int, axes: Axes) -> float:
+    """How many positions could be sent for the price of starting a round."""
+    return model.price(0, axes) / model.price(position_bytes, axes, 0) if position_bytes else math.inf
 
 
 def total_length(rounds: Iterable[Round]) -> int:
@@ -115,6 +145,23 @@ def merged(intervals: Iterable[Interval]) -> list[Interval]:
         elif low < high:
             union.append((low, high))
     return union
+
+
+def _heaviest_load(messages: Iterable[Message]) -> int:
+    """The most that one shard sends or receives. No plan is shorter."""
+    loads: Counter[tuple[str, int]] = Counter()
+    for sender, receiver, start, stop in messages:
+        loads["from", sender] += stop - start
+        loads["to", receiver] += stop - start
+    return max(loads.values(), default=0)
+
+
+def _chopped(messages: Iterable[Message], length: int) -> list[Message]:
+    return [
+        Message(sender, receiver, at, min(at + length, stop))
+        for sender, receiver, start, stop in messages
+        for at in range(start, stop, length)
+    ]
 
 
 def _pack(messages: list[Message]) -> list[list[Message]]:

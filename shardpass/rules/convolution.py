@@ -10,14 +10,16 @@ import re
 from collections.abc import Collection, Sequence
 
 from shardpass.graph.attrs import i64, i64_array
+from shardpass.graph.builder import Builder
 from shardpass.graph.ops import Op, Value
 from shardpass.layout import Axes, tile_size
 from shardpass.planning.shift import Run
-from shardpass.rules.registry import rule
+from shardpass.rules.registry import rewrite, rule
 from shardpass.rules.rule import Dim, Factor, Moved, MovedAndReduced, Parallel, Reduced, Rule, Whole, unrelated
 from shardpass.rules.site import Site
 from shardpass.rules.windows import (
     POINT,
+    absorbed_pad,
     halo_of_outputs,
     halo_of_taps,
     own_outputs,
@@ -43,6 +45,16 @@ def convolution(op: Op) -> Rule | None:
     usual = frozenset(i for i in roomy if conv.windows[i].size > conv.outputs[i])
     others = [conv.view(by_taps) for by_taps in dict.fromkeys((frozenset[int](), roomy)) if by_taps != usual]
     return conv.view(usual, alternatives=[*others, conv.view(usual, whole_input=True)])
+
+
+@rewrite("convolution")
+def absorb_pad(b: Builder, op: Op) -> Sequence[Value] | None:
+    """Zeros around the input become the convolution's own padding."""
+    if not all(value.type.size for value in (*op.operands, op.result)):
+        return None
+    conv = _Convolution(op)
+    found = absorbed_pad(op.operands[0], 0, {conv.input[label]: each for label, each in zip(conv.space, conv.windows)})
+    return found and b.emit(op.name, (found[0], op.operands[1]), [op.result.type], op.attrs.replace(padding=found[1]))
 
 
 class _Convolution:

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from shardpass.graph.attrs import i64_array
-from shardpass.graph.constants import combiner_of
-from shardpass.graph.ops import Op, Value
+from shardpass.graph.attrs import i64_array, i64_matrix
+from shardpass.graph.builder import Builder
+from shardpass.graph.constants import combiner_of, splat_of
+from shardpass.graph.ops import Op, Value, making
 from shardpass.graph.types import INDEX, Scalar
 from shardpass.layout import count
-from shardpass.rules.registry import rule
-from shardpass.rules.rule import Dim, Factor, Moved, Parallel, Reduced, Rule, Whole
+from shardpass.rules.registry import rewrite, rule
+from shardpass.rules.rule import Dim, Factor, Moved, Parallel, Reduced, Rule, Whole, unrelated
 from shardpass.rules.scans import running_dim, running_window
 from shardpass.rules.site import Site
 from shardpass.rules.windows import (
     POINT,
     Window,
+    absorbed_pad,
     halo_of_outputs,
     own_outputs,
     padding_attribute,
@@ -23,12 +26,34 @@ from shardpass.rules.windows import (
     with_halos,
 )
 from shardpass.spmd.builder import DeviceBuilder
-from shardpass.spmd.shifting import Read, fetch, give_back
+from shardpass.spmd.shifting import Read, fetch, give_back, overlay
+
+if TYPE_CHECKING:
+    from shardpass.solve.fusion import Context
+
+_SCATTER = "stablehlo.select_and_scatter"
+PADDED_SCATTER = "shardpass.padded_scatter"  # a fourth operand fills its padding, which can then be selected
 
 
 def _windows(op: Op) -> list[Window]:
     sizes = op.attrs.ints("window_dimensions") or [1] * op.result.type.rank
     return windows_of(op.attrs, sizes, "base_dilations", "window_dilations")
+
+
+@rewrite("reduce_window")
+def absorb_pad(b: Builder, op: Op) -> Sequence[Value] | None:
+    """Neutral elements around the operand become the window's own padding."""
+    identity = op.result.type.identity(combiner_of(op.regions[0]) or "")
+    if (
+        identity is None
+        or splat_of(op.operands[1]) != identity
+        or op.operands[0].type.element != op.result.type.element
+    ):
+        return None
+    found = absorbed_pad(op.operands[0], identity, dict(enumerate(_windows(op))))
+    if found is None:
+        return None
+    return b.emit(op.name, (found[0], op.operands[1]), [op.result.type], op.attrs.replace(padding=found[1]), op.regions)
 
 
 @rule("reduce_window")
@@ -92,10 +117,10 @@ def reduce_window(op: Op) -> Rule:
     return view(dims, [view(unmoved)] if running is None and unmoved != dims else [])
 
 
-@rule("select_and_scatter")
+@rule("select_and_scatter", PADDED_SCATTER)
 def select_and_scatter(op: Op) -> Rule:
     """Windows are split by halos. What is scattered into a halo goes back to its owner, who adds it."""
-    (operand, source, _), result = (value.type for value in op.operands), op.result.type
+    operand, source, result = op.operands[0].type, op.operands[1].type, op.result.type
     windows, combiner = _windows(op), combiner_of(op.regions[1]) or ""
     identity = result.identity(combiner) if operand.element == result.element else None
     movable = identity is not None and source.size and operand.size
@@ -105,33 +130,64 @@ def select_and_scatter(op: Op) -> Rule:
     ]
 
     def lower(site: Site) -> Sequence[Value]:
-        b, (value, terms, init) = site.b, site.operands
-        moved = {d: axes for d, each in enumerate(dims) if isinstance(each, Moved) and (axes := site.axes(each))}
-        if not moved or identity is None:
+        b, (value, terms, init, *fill) = site.b, site.operands
+        halos = {
+            d: halo_of_outputs(windows[d], operand.shape[d], source.shape[d], site.axes(each))
+            for d, each in enumerate(dims)
+            if isinstance(each, Moved) and (fill or site.axes(each))
+        }
+        if not halos or identity is None:
             return site.same()
-        halos = {d: halo_of_outputs(windows[d], operand.shape[d], source.shape[d], axes) for d, axes in moved.items()}
         reads = {d: halo.read for d, halo in halos.items()}
         (value,) = fetch(b, value, operand.shape, site.operand_layouts[0].dims, [reads])
+        value = overlay(b, value, reads, fill[0]) if fill else value
+        edges = {d: [] if fill else _edges(b, read) for d, read in reads.items()}
         for d, read in reads.items():
             terms = _only_where_chosen(b, terms, d, windows[d], source.shape[d], read, identity)
-            for direction, edge in _edges(b, read):
+            for direction, edge in edges[d]:
                 copies = b.broadcast(_row(b, value, d, edge), value.shape, range(value.type.rank))
                 value = b.where(b.compare(direction, b.positions((), read.length), edge), d, copies, value)
 
-        nothing, body = b.constant(identity, init.type), op.regions[1]
+        nothing = b.constant(identity, init.type)
         padding = padding_attribute(halos[d].window if d in halos else each for d, each in enumerate(windows))
-        (scattered,) = site.same([value, terms, nothing], [value.type], padding=padding)
+        attrs = op.attrs.replace(padding=padding)
+        (scattered,) = b.emit(_SCATTER, [value, terms, nothing], [value.type], attrs, op.regions)
         for d, read in reversed(reads.items()):
-            for direction, edge in _edges(b, read):
+            for direction, edge in edges[d]:
                 index, others = b.positions((), read.length), [each for each in range(result.rank) if each != d]
                 copies = b.where(b.compare(direction, index, edge), d, scattered, nothing)
-                strays = b.broadcast(b.reduce([copies], [nothing], (d,), body)[0], scattered.shape, others)
+                strays = b.broadcast(b.reduce([copies], [nothing], (d,), op.regions[1])[0], scattered.shape, others)
                 scattered = b.where(b.compare("EQ", index, edge), d, b.binary(combiner, scattered, strays), scattered)
             scattered = give_back(b, scattered, d, result.shape[d], read, combiner)
         return [b.binary(combiner, scattered, init)]
 
     linear = [{1, 2}] if identity is not None and combiner == "add" and not result.is_bool else []
-    return Rule([dims, dims, []], [dims], lower=lower, linear=linear)
+    return Rule([dims, dims, *unrelated(op.operands[2:])], [dims], lower=lower, linear=linear)
+
+
+def fuse_padded_scatters(ops: list[Op], context: Context) -> list[Op]:
+    """JAX pads the operand of a pooling gradient, and slices the result. Apart, each would move every tile boundary."""
+    fused = {op: found for op in ops if op.name == "stablehlo.slice" and (found := _padded_scatter(op, context))}
+    return [fused.get(op, op) for op in ops] if fused else ops
+
+
+def _padded_scatter(cut: Op, context: Context) -> Op | None:
+    scatter = cut.operands[0].op
+    if scatter is None or scatter.name != _SCATTER or context.uses[scatter.result] > 1:
+        return None
+    pad, identity = scatter.operands[0].op, cut.result.type.identity(combiner_of(scatter.regions[1]) or "")
+    if pad is None or pad.name != "stablehlo.pad" or identity is None or pad.operands[0].type is not cut.result.type:
+        return None
+    lows, highs, windows = pad.attrs.ints("edge_padding_low"), pad.attrs.ints("edge_padding_high"), _windows(scatter)
+    undone = cut.attrs.ints("start_indices") == lows and set(cut.attrs.ints("strides")) == {1}
+    plain = not any(pad.attrs.ints("interior_padding")) and not any(each.low or each.high for each in windows)
+    layout = context.layouts.get(cut.result)
+    split = layout is not None and any(axes and (low or high) for axes, low, high in zip(layout.dims, lows, highs))
+    if not (undone and plain and split and cut.result.type.size and scatter.operands[1].type.size):
+        return None
+    fused = making(cut.results, PADDED_SCATTER, [pad.operands[0], *scatter.operands[1:], pad.operands[1]], like=scatter)
+    fused.attrs, fused.regions = scatter.attrs.replace(padding=i64_matrix(list(zip(lows, highs)))), scatter.regions
+    return fused
 
 
 def _edges(b: DeviceBuilder, read: Read) -> list[tuple[str, Value]]:

@@ -18,7 +18,7 @@ from shardpass.rules.registry import rule
 from shardpass.rules.rule import Dim, Factor, Lowering, Moved, Parallel, Reduced, Rule
 from shardpass.rules.site import Site
 from shardpass.spmd.builder import DeviceBuilder
-from shardpass.spmd.shifting import Read, fetch, held_part, overlay
+from shardpass.spmd.shifting import Read, fetch, fetch_jointly, held_part, overlay
 
 STITCH = "shardpass.stitch"  # a composed chain; `info` is its Stitch
 
@@ -138,13 +138,16 @@ def _lowering(stitch: Stitch, moved: list[int]) -> Lowering:
 
         placed = [(box, result) for result, boxes in enumerate(stitch) for box in boxes if types[result].size]
         windows: dict[tuple[Box, int], Value] = {}
+        sources, read = [], []
         for operand, value in enumerate(site.operands):
             own = [place for place in placed if place[0].operand == operand]
             if own and value.shape:
                 shape, held = op.operands[operand].shape, site.operand_layouts[operand].dims
-                windows.update(zip(own, _fetch(b, value, shape, held, [request(*place) for place in own])))
+                sources.append(_Source(value, shape, held, [request(*place) for place in own]))
+                read += own
             else:
                 windows.update((place, b.like(value, types[place[1]])) for place in own)
+        windows.update(zip(read, _fetch_all(b, sources, moved)))
 
         results: list[Value | None] = [None] * len(types)
         for box, result in placed:
@@ -153,6 +156,28 @@ def _lowering(stitch: Stitch, moved: list[int]) -> Lowering:
         return [value or b.constant(0, type) for value, type in zip(results, types)]
 
     return lower
+
+
+class _Source(NamedTuple):
+    tile: Value
+    shape: Shape
+    held: Sequence[Axes]
+    requests: list[dict[int, Read]]
+
+
+def _fetch_all(b: DeviceBuilder, sources: Sequence[_Source], moved: list[int]) -> list[Value]:
+    """The windows of all requests, in order. Operands that move along one dimension may share their rounds."""
+
+    def apart(inner: DeviceBuilder, *tiles: Value) -> list[Value]:
+        return [window for tile, source in zip(tiles, sources) for window in _fetch(inner, tile, *source[1:])]
+
+    def jointly(inner: DeviceBuilder, *tiles: Value) -> list[Value]:
+        reads = ([request[moved[0]] for request in source.requests] for source in sources)
+        return fetch_jointly(inner, moved[0], list(zip(tiles, reads)))
+
+    tiles = [source.tile for source in sources]
+    joinable = len(sources) > 1 and len(moved) == 1 and all(source.held[moved[0]] for source in sources)
+    return b.cheapest(tiles, apart, jointly) if joinable else apart(b, *tiles)
 
 
 def _fetch(

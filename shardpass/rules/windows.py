@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from shardpass.graph.attrs import Attrs, i64_matrix
+from shardpass.graph.constants import splat_of
 from shardpass.graph.ops import Value
 from shardpass.graph.types import Scalar
 from shardpass.layout import Axes, count, tile_size
@@ -43,6 +44,25 @@ def windows_of(attrs: Attrs, sizes: Sequence[int], base_dilations: str, dilation
 
 def padding_attribute(windows: Iterable[Window]) -> str:
     return i64_matrix([(window.low, window.high) for window in windows])
+
+
+def absorbed_pad(value: Value, fill: Scalar | None, windows: Mapping[int, Window]) -> tuple[Value, str] | None:
+    """If the value was only padded with `fill` where these windows could pad it: what it was, and their new padding.
+
+    A pad of a split dimension moves every tile boundary, while a window's own padding costs nothing.
+    """
+    pad = value.op
+    if pad is None or pad.name != "stablehlo.pad" or fill is None or splat_of(pad.operands[1]) != fill:
+        return None
+    wider = dict(windows)
+    amounts = zip(*(pad.attrs.ints(name) for name in ("edge_padding_low", "edge_padding_high", "interior_padding")))
+    for dim, (low, high, interior) in enumerate(amounts):
+        if low or high or interior:
+            window = windows.get(dim)
+            if window is None or interior or window.base_dilation > 1 or min(low, high, window.low, window.high) < 0:
+                return None
+            wider[dim] = window._replace(low=window.low + low, high=window.high + high)
+    return (pad.operands[0], padding_attribute(wider.values())) if pad.operands[0].type.size else None
 
 
 class Halo(NamedTuple):

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from shardpass.graph.ops import CONTROL_FLOW, Block, Function, Op, Value, making, remove_dead_ops, walk
 from shardpass.layout import Layout
 from shardpass.rules.chains import compose_stitches
+from shardpass.rules.pooling import fuse_padded_scatters
 from shardpass.rules.sort_ends import fuse_sort_ends
 
 
@@ -26,7 +27,7 @@ class Context:
 # Takes the ops of one block. It gives the same list if it finds nothing, and never changes an op.
 Fusion = Callable[[list[Op], Context], list[Op]]
 
-FUSIONS: tuple[Fusion, ...] = (fuse_sort_ends, compose_stitches)
+FUSIONS: tuple[Fusion, ...] = (fuse_sort_ends, fuse_padded_scatters, compose_stitches)
 
 
 def fuse(function: Function, layouts: dict[Value, Layout]) -> Function:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from shardpass.graph.ops import Value
 from shardpass.graph.types import INDEX, Scalar
 from shardpass.layout import Axes, count, tile_size
-from shardpass.planning.shift import Interval, Run, plan_rounds
+from shardpass.planning.shift import Interval, Run, launch_length, merged, plan_rounds
 from shardpass.spmd.builder import DeviceBuilder
 
 
@@ -50,6 +52,11 @@ class _Span(NamedTuple):
     stop: int
     shift: int
 
+    def within(self, outer: _Span) -> _Span | None:
+        """The part that this span maps into `outer`, which maps it on."""
+        start, stop = max(self.start, outer.start - self.shift), min(self.stop, outer.stop - self.shift)
+        return _Span(start, stop, self.shift + outer.shift) if start < stop else None
+
 
 def fetch(
     b: DeviceBuilder, value: Value, shape: Sequence[int], held: Sequence[Axes], requests: Sequence[Mapping[int, Read]]
@@ -63,7 +70,10 @@ def fetch(
     # Dimensions that shrink go first, so that later messages are thin. Going one by one brings the corners along.
     for dim in sorted(requests[0], key=lambda d: max(request[d].length for request in requests) / value.shape[d]):
         reads = list(dict.fromkeys(request[dim] for request in requests))
-        value, spans = _pool(b, value, dim, shape[dim], bool(held[dim]), reads)
+        if held[dim]:
+            value, spans = _pool(b, value, dim, shape[dim], reads[0].axes, _needs(reads), _lattice(reads))
+        else:
+            spans = [[_Span(0, shape[dim], 0)]] * count(reads[0].axes)
         if len(reads) == 1:
             value = _pick(b, value, dim, spans, reads[0])
         else:
@@ -74,6 +84,34 @@ def fetch(
         for dim, spans in pools.items():
             window = _pick(b, window, dim, spans, request[dim])
         windows.append(window)
+    return windows
+
+
+def fetch_jointly(b: DeviceBuilder, dim: int, sources: Sequence[tuple[Value, Sequence[Read]]]) -> list[Value]:
+    """The windows of all reads, in order, of tiles that differ only in one split dimension.
+
+    The tiles are joined into one, so that a shard that is idle in a round for one source can send another.
+    """
+    axes, tiles = sources[0][1][0].axes, [value.shape[dim] for value, _ in sources]
+    shards, width, places = range(count(axes)), sum(tiles), list(itertools.accumulate([0, *tiles]))
+    # For each source and shard: stretches of the source, each with the shift to its place in the joined dimension.
+    wanted = [
+        [
+            [
+                _Span(max(low, owner * tile), min(high, (owner + 1) * tile), owner * (width - tile) + place)
+                for low, high in merged(intervals)
+                for owner in range(low // tile, (high - 1) // tile + 1)
+            ]
+            for intervals in _needs(reads)
+        ]
+        for (_, reads), tile, place in zip(sources, tiles, places)
+    ]
+    needs = [[(start + shift, stop + shift) for own in wanted for start, stop, shift in own[j]] for j in shards]
+    pool, spans = _pool(b, b.concatenate([value for value, _ in sources], dim), dim, width * len(shards), axes, needs)
+    windows = []
+    for (_, reads), own in zip(sources, wanted):
+        found = [[met for part in own[j] for span in spans[j] if (met := part.within(span))] for j in shards]
+        windows += [_pick(b, pool, dim, found, read) for read in reads]
     return windows
 
 
@@ -165,16 +203,32 @@ def slide(b: DeviceBuilder, value: Value, dim: int, axes: Axes, starts: Sequence
     return b.dynamic_slice(reach, {dim: start}, value.type.with_dim(dim, length).shape)
 
 
+def _needs(reads: Sequence[Read]) -> list[list[Interval]]:
+    return [[need for need in wanted if need] for wanted in zip(*(read.needs() for read in reads))]
+
+
+def _lattice(reads: Sequence[Read]) -> tuple[int, int]:
+    """A source position, and a gap such that all that the reads need lie a multiple of it from there."""
+    runs = [read.run for read in reads]
+    return runs[0].source, math.gcd(*(n for run in runs for n in (run.stride, run.source - runs[0].source)))
+
+
 def _pool(
-    b: DeviceBuilder, value: Value, dim: int, size: int, split: bool, reads: Sequence[Read]
+    b: DeviceBuilder,
+    value: Value,
+    dim: int,
+    size: int,
+    axes: Axes,
+    needs: Sequence[Sequence[Interval]],
+    lattice: tuple[int, int] = (0, 1),
 ) -> tuple[Value, list[list[_Span]]]:
-    """The tile with all that the reads need from other shards beside it, and where each shard finds what."""
-    axes, tile = reads[0].axes, value.shape[dim]
-    shards = range(count(axes))
-    if not split:
-        return value, [[_Span(0, size, 0)] for _ in shards]
-    needs = [[need for need in wanted if need] for wanted in zip(*(read.needs() for read in reads))]
-    rounds = plan_rounds(needs, size, tile)
+    """The tile with all that it needs from other shards beside it, and where each shard finds what.
+
+    Only the positions on the lattice travel.
+    """
+    tile, shards, (anchor, gap) = value.shape[dim], range(count(axes)), lattice
+    launch = launch_length(b.target.model, value.type.with_dim(dim, 1).bytes, axes) * gap
+    rounds = [thin for each in plan_rounds(needs, size, tile, launch) if (thin := each.on_lattice(anchor, gap))]
     own = sum(each.length for each in rounds if each.side < 0)
     spans = [[_Span(j * tile, min(size, (j + 1) * tile), own - j * tile)] for j in shards]
     before, after, base = [], [], 0
@@ -184,12 +238,12 @@ def _pool(
         starts: list[int | None] = [None] * len(shards)
         for sender, receiver, start, stop in each.messages:
             # A short message is aligned with the receiver's tile, so that the two make one span.
-            aligned = stop - each.length if each.side < 0 else start
-            local = starts[sender] = min(max(aligned - sender * tile, 0), tile - each.length)
+            local = (stop - each.length if each.side < 0 else start) - sender * tile
+            local = starts[sender] = min(max(local, 0), tile - each.length) if gap == 1 else local
             spans[receiver].append(_Span(start, stop, base - sender * tile - local))
-        sent = slide(b, value, dim, axes, starts, each.length)
+        sent = b.slice(slide(b, value, dim, axes, starts, each.length), {dim: range(0, each.length, gap)})
         arrived = b.permute(sent, axes, [message[:2] for message in each.messages])
-        (before if each.side < 0 else after).append(arrived)
+        (before if each.side < 0 else after).append(b.pad(arrived, {dim: (0, 0, gap - 1)}))
         base += each.length
     return b.concatenate([*before, value, *after], dim), [sorted(each) for each in spans]
 
