@@ -51,9 +51,9 @@ class Blame:
         port = next(port for user, port in edge.uses if user is node)
         had, wanted = _dimension(source, axis), _dimension(target, axis)
         if had is not None:
-            yield from self._held("splits", [(edge, had)], axis, node)
+            yield from self._held("splits", [(edge, had)], axis, node) or self._scattered(edge, axis)
         elif axis in source.partial:
-            yield from self._summed(edge, axis)
+            yield from self._summed("sums", edge, axis)
         if wanted is not None:
             yield from self._held("wants", [(edge, wanted)], axis, edge.source)
         elif had is not None:
@@ -85,7 +85,7 @@ class Blame:
                             queue.append((other, other_dim))
         return None
 
-    def _summed(self, edge: Edge, axis: Axis) -> Iterator[Blamed]:
+    def _summed(self, role: Role, edge: Edge, axis: Axis) -> Iterator[Blamed]:
         """The op that left terms along the axis, and the annotation that split what it sums over."""
         queue, seen = deque([edge.source]), {edge.source}
         while queue and len(seen) < _MAX_VISITS:
@@ -95,11 +95,24 @@ class Blame:
                 each.source for each, layout in ports if each and axis in layout.partial and axis in each.made.partial
             ]
             if annotation_of(node.op) or not carriers:
-                yield Blamed("sums", node.op)
+                yield Blamed(role, node.op)
                 yield from self._held("contracts", _split_by(node, axis), axis)
                 return
             queue += [source for source in carriers if source not in seen]
             seen.update(carriers)
+
+    def _scattered(self, start: Edge, axis: Axis) -> Iterator[Blamed]:
+        """No annotation asks for this split. Most often the search made it of a sum, by half an all-reduce."""
+        queue, seen = deque([start]), {start}
+        while queue and len(seen) < _MAX_VISITS:
+            node = (edge := queue.popleft()).source
+            if axis in edge.made.partial:
+                return self._summed("scatters", edge, axis)
+            for operand, layout in zip(node.edges[: node.signature.operands], node.strategy.layouts):
+                if operand and operand not in seen and axis in layout.axes:
+                    seen.add(operand)
+                    queue.append(operand)
+        return iter(())
 
     def _refused(self, user: Node, port: int, dim: int, axis: Axis) -> list[Blamed]:
         """The nearest reason why a user does not take the axis on this dimension, by way of values that lack it."""

@@ -8,7 +8,9 @@ from typing import Literal, TypeAlias
 
 from shardpass.errors import Position
 
-Role: TypeAlias = Literal["splits", "contracts", "sums", "wants", "forbids", "occupies", "needs-whole"]
+_MAX_CONSTRAINTS = 5
+
+Role: TypeAlias = Literal["splits", "contracts", "sums", "scatters", "wants", "forbids", "occupies", "needs-whole"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +27,7 @@ class Source:
     name: str
     sharding: str
     position: Position | None
+    caller: Position | None  # of a constraint, since code often states all of them through one small function
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,9 +75,29 @@ def alike(collectives: Iterable[Collective], module_file: str | None) -> list[li
 
 
 def likeness(cause: Cause, module_file: str | None) -> object:
-    """What a cause shares with those of other layers: all but the ports' names and the lines of the module itself."""
-    sources = tuple((s.role, s.axes, s.what, s.sharding, _written(s.position, module_file)) for s in cause.sources)
+    """What a cause shares with those of other layers: all but its ports and the lines of the module itself."""
+    sources = frozenset(
+        (each.role, each.axes, None if each.name else _identity(each, module_file)) for each in cause.sources
+    )
     return cause.op, _written(cause.position, module_file), cause.type, cause.before, cause.after, sources
+
+
+def costly_constraints(collectives: Iterable[Collective], module_file: str | None) -> list[tuple[Source, float]]:
+    """The few constraints in the user's code that have a part in the most bytes.
+
+    A wrong one may cause many small collectives, none of which would come first alone.
+    """
+    totals: dict[object, tuple[Source, float]] = {}
+    for collective in collectives:
+        for cause in collective.causes:
+            own = (each for each in cause.sources if each.what == "constraint" and _written(each.position, module_file))
+            for key, source in {_identity(each, module_file): each for each in own}.items():
+                totals[key] = source, totals.get(key, (source, 0))[1] + collective.bytes / len(collective.causes)
+    return sorted(totals.values(), key=lambda total: -total[1])[:_MAX_CONSTRAINTS]
+
+
+def _identity(source: Source, module_file: str | None) -> object:
+    return source.sharding, _written(source.position, module_file), _written(source.caller, module_file)
 
 
 def _written(position: Position | None, module_file: str | None) -> Position | None:

@@ -15,7 +15,7 @@ from jaxlib.mlir import ir
 
 from shardpass.errors import Position
 from shardpass.explain import charts, wording
-from shardpass.explain.findings import Cause, Collective
+from shardpass.explain.findings import Cause, Collective, Source, costly_constraints
 from shardpass.explain.listing import Listing
 from shardpass.explain.survey import Survey
 from shardpass.graph.module import Graph, write
@@ -58,6 +58,7 @@ class Page:
             peak_memory=wording.size(costs.peak_memory),
             remarks=self._remarks(),
             traffic=charts.traffic_by_axis(found.collective for found in self._survey.found),
+            constraints=self._constraints(total),
             memory=self._memory(),
             rows="".join(self._row(group, total) for group in groups),
             ports=charts.ports(zip(map(" ".join, self._survey.ports.values()), types, shardings)),
@@ -66,12 +67,13 @@ class Page:
 
     def _input_lines(self) -> dict[Op, int]:
         """Repeated layers share their locations, so the nth op of a location is taken to be the nth in the text."""
-        self._places: dict[ir.Location, list[tuple[str, int]]] = {}
+        self._places: dict[ir.Attribute, list[tuple[str, int]]] = {}
         for op, line in self._input.ops:
-            self._places.setdefault(op.location, []).append((op.name, line))
-        namesakes: dict[tuple[ir.Location, str], list[Op]] = {}
+            self._places.setdefault(op.location.attr, []).append((op.name, line))
+        namesakes: dict[tuple[ir.Attribute, str], list[Op]] = {}
         for op in walk(self._program.solved[0].function.body):
-            namesakes.setdefault((op.loc, op.name), []).append(op)
+            if op.loc is not None:
+                namesakes.setdefault((op.loc.attr, op.name), []).append(op)
         found: dict[Op, int] = {}
         for (location, name), ops in namesakes.items():
             lines = [line for own, line in self._places.get(location, ()) if own == name]
@@ -81,10 +83,11 @@ class Page:
 
     def _first_line(self, op: Op) -> int:
         """An inlined op's location names the original as its callee. A port is shown at the signature."""
-        location = op.loc
-        if location is not None and location not in self._places and isinstance(location, ir.CallSiteLoc):
-            location = location.callee
-        places = [] if op in self._survey.ports else self._places.get(location, [])
+        if op.loc is None or op in self._survey.ports:
+            return self._input.signature
+        places = self._places.get(op.loc.attr, [])
+        if not places and isinstance(op.loc, ir.CallSiteLoc):
+            places = self._places.get(op.loc.callee.attr, [])
         lines = [line for name, line in places if name == op.name] or [line for _, line in places]
         return lines[0] if lines else self._input.signature
 
@@ -93,6 +96,10 @@ class Page:
         items = [f"<li>{escape(each.message)} {_place(each.position)}</li>" for each in remarks[:_MAX_REMARKS]]
         items += [f"<li>and {len(remarks) - _MAX_REMARKS:,} more</li>"] * (len(remarks) > _MAX_REMARKS)
         return f'<ul class="remarks">{"".join(items)}</ul>' if items else ""
+
+    def _constraints(self, total: float) -> str:
+        costly = costly_constraints((found.collective for found in self._survey.found), self._module_file)
+        return "".join(f"<p>{_source(source)} has a part in {received / total:.0%}</p>" for source, received in costly)
 
     def _memory(self) -> str:
         body = self._graph.functions[0].body
@@ -130,14 +137,16 @@ def _cause(cause: Cause) -> str:
     change = escape(wording.change(cause))
     if cause.before and cause.after:
         change = f"<code>{escape(cause.before)}</code> &rarr; <code>{escape(cause.after)}</code>"
-    sources = "".join(
-        f"<li><b>{escape(wording.subject(each))}</b> {_place(each.position)} {escape(wording.deed(each))}</li>"
-        for each in cause.sources
-    )
+    sources = "".join(f"<li>{_source(each)} {escape(wording.deed(each))}</li>" for each in cause.sources)
     return (
         f"<p><b>{escape(wording.user(cause))}</b> {_place(cause.position)}<br>"
         f"{escape(cause.type)} {change}</p><ul>{sources}</ul>"
     )
+
+
+def _source(source: Source) -> str:
+    caller = f" from {_place(source.caller)}" if source.caller else ""
+    return f"<b>{escape(wording.subject(source))}</b> {_place(source.position)}{caller}"
 
 
 def _place(position: Position | None) -> str:

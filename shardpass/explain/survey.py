@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 from jaxlib.mlir import ir
@@ -15,7 +17,7 @@ from shardpass.graph.constants import trip_count
 from shardpass.graph.module import Graph
 from shardpass.graph.ops import BRANCHES, COLLECTIVES, CONSTRAINT, CONTROL_FLOW, WHILE, Block, Op, leaf_ranges
 from shardpass.layout import Annotation, Axes, Axis, Layout
-from shardpass.locations import position_of
+from shardpass.locations import position_of, positions_in
 from shardpass.rules.layouts import NEEDED, PASSED
 from shardpass.rules.stitching import STITCH
 from shardpass.solve.lowering import Reason
@@ -43,14 +45,11 @@ class Survey:
 
     def __init__(self, graph: Graph, problem: Problem) -> None:
         self._devices, self._blame = graph.devices, Blame(problem)
-        self._positions: dict[ir.Location, Position | None] = {}
         self.ports = dict(_ports(problem))
         self.found = list(self._collectives(graph.functions[0].body, 1, False))
 
     def position(self, op: Op) -> Position | None:
-        if op.loc is not None and op.loc not in self._positions:
-            self._positions[op.loc] = position_of(op.loc)
-        return self._positions.get(op.loc)
+        return None if op.loc is None else position_of(op.loc)
 
     def _collectives(self, block: Block, runs: int, conditional: bool) -> Iterator[Found]:
         for op in block.ops:
@@ -79,7 +78,7 @@ class Survey:
             for each in self._blame.of(reason, axis):
                 blamed.setdefault(each, []).append(axis)
         sources = tuple(
-            Source(role, axis_names(own), *self._title(by), _spelled_annotation(by), self.position(by))
+            Source(role, axis_names(own), *self._title(by), _spelled_annotation(by), self.position(by), _caller(by))
             for (role, by), own in blamed.items()
         )
         type = reason.edge.type if reason.edge else max(reason.node.signature.types, key=lambda each: each.bytes)
@@ -87,7 +86,7 @@ class Survey:
         return Cause(*self._title(op), self.position(op), repr(type), before, after, sources)
 
     def _title(self, op: Op) -> tuple[str, str]:
-        return self.ports.get(op) or (_TITLES.get(op.name) or op.title, "")
+        return self.ports.get(op) or (_TITLES.get(op.name) or re.sub(r"^shardpass\.", "fused ", op.title), "")
 
 
 def axis_names(axes: Iterable[Axis]) -> tuple[str, ...]:
@@ -106,6 +105,14 @@ def spelled(layout: Layout, is_open: tuple[bool, ...] = ()) -> str:
     dims = ("+".join(axis_names(axes)) + "?" * mark or "_" for axes, mark in zip(layout.dims, marks))
     pending = f" unreduced over {'+'.join(axis_names(layout.partial))}" if layout.partial else ""
     return f"[{', '.join(dims)}]{pending}"
+
+
+def _caller(op: Op) -> Position | None:
+    """The frame of the user's code that is next outside a constraint's own."""
+    if op.name != CONSTRAINT or op.loc is None:
+        return None
+    frames = (each for each in positions_in(op.loc) if each.file.endswith(".py") and "-packages" not in each.file)
+    return next(islice(frames, 1, None), None)
 
 
 def _spelled_annotation(op: Op) -> str:

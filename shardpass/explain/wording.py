@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from shardpass.cost import Costs
 from shardpass.errors import Position
-from shardpass.explain.findings import Cause, Collective, Role, Source, likeness
+from shardpass.explain.findings import Cause, Collective, Role, Source, costly_constraints, likeness
 
 _MAX_CAUSES = 3  # shown for one combined collective
 _DEEDS: dict[Role, str] = {
     "splits": "splits it over {}",
     "sums": "leaves it as terms along {}",
+    "scatters": "left terms along {}, since summed and scattered",
     "contracts": "splits the reduced dimension over {}",
     "wants": "wants it split over {}",
     "forbids": "allows no {} on that dimension",
@@ -80,7 +82,11 @@ def deed(source: Source) -> str:
 
 def text(groups: Sequence[Sequence[Collective]], costs: Costs, module_file: str | None) -> str:
     total = sum(group[0].bytes * len(group) for group in groups)
-    lines = [line for rank, group in enumerate(groups, 1) for line in _entry(rank, group, total, module_file)]
+    lines = [
+        f"{_placed(source)} has a part in {size(received)} ({received / (total or 1):.0%})"
+        for source, received in costly_constraints(chain(*groups), module_file)
+    ]
+    lines += [line for rank, group in enumerate(groups, 1) for line in _entry(rank, group, total, module_file)]
     lines.append(
         f"One device: {size(costs.bytes)} received in {counted(costs.collectives, 'collective')}, "
         f"{quantity(costs.flops)} flops, {size(costs.peak_memory)} of memory at the peak"
@@ -91,6 +97,10 @@ def text(groups: Sequence[Sequence[Collective]], costs: Costs, module_file: str 
 def printable(line: str) -> str:
     """A name from the module cannot start a line of its own or steer the terminal."""
     return line if line.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+
+
+def _placed(source: Source) -> str:
+    return subject(source) + at(source.position) + (f" (called{at(source.caller)})" if source.caller else "")
 
 
 def _entry(rank: int, group: Sequence[Collective], total: float, module_file: str | None) -> Iterator[str]:
@@ -104,6 +114,6 @@ def _entry(rank: int, group: Sequence[Collective], total: float, module_file: st
         yield f"   for {user(cause)}{at(cause.position)}"
         yield f"     {cause.type} {change(cause)}"
         for source in cause.sources:
-            yield f"     - {subject(source)}{at(source.position)} {deed(source)}"
+            yield f"     - {_placed(source)} {deed(source)}"
     if others:
         yield f"   and for {others} more"
