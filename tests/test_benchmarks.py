@@ -1,0 +1,84 @@
+"""The benchmarks' instruments: they must read true, whatever the figures are."""
+
+from pathlib import Path
+from xml.etree import ElementTree
+
+import benchmark_speed
+import benchmark_traffic
+import pytest
+import replay
+from benchmark_traffic import Figures, Result
+from benchmarking import meter, stopwatch, tables
+
+import shardpass
+from shardpass import source
+
+TESTDATA = Path(__file__).parent.parent / "testdata"
+
+SUM = """
+func.func @main(%x: tensor<8x4xf32>, %i: tensor<i32>) -> tensor<ROWSx4xf32> {
+  %sum = "stablehlo.all_reduce"(%x) <{replica_groups = dense<[[0, 1, 2, 3]]> : tensor<1x4xi64>}> ({
+  ^bb0(%a: tensor<f32>, %b: tensor<f32>):
+    %c = stablehlo.add %a, %b : tensor<f32>
+    stablehlo.return %c : tensor<f32>
+  }) : (tensor<8x4xf32>) -> tensor<8x4xf32>
+  %part = stablehlo.dynamic_slice %sum, %i, %i, sizes = [ROWS, 4]
+      : (tensor<8x4xf32>, tensor<i32>, tensor<i32>) -> tensor<ROWSx4xf32>
+  return %part : tensor<ROWSx4xf32>
+}"""
+
+
+@pytest.mark.parametrize(("rows", "received"), [(8, 192), (4, 128), (2, 96)])
+def test_an_all_reduce_that_is_sliced_counts_as_a_reduce_scatter(rows, received):
+    assert meter.measure(source.read(SUM.replace("ROWS", str(rows)))) == (received, 1, 0)
+
+
+@pytest.mark.parametrize("name", ["megatron_mlp", "heat_stencil", "ring_attention", "torch_xla_mlp_step"])
+def test_the_meter_and_the_cost_model_agree(name):
+    partitioned = shardpass.partition(TESTDATA / f"{name}.mlir")
+    costs = partitioned.costs
+    assert meter.measure(partitioned.module) == (costs.bytes, costs.collectives, costs.flops)
+
+
+def test_xla_all_reduces_the_output_of_a_megatron_mlp():
+    figures = benchmark_traffic.of_xla(TESTDATA / "megatron_mlp.mlir")
+    assert figures[:3] == (2 * (4 * 64 * 256 * 4) * 3 / 4, 1, 2 * (2 * 8 * 64 * 256 * 1024) / 8)
+    assert figures.memory > 2 * 256 * 256 * 4
+
+
+def test_the_table_and_the_chart_show_ratios():
+    results = {"a": Result(Figures(1, 1, 0, 8), Figures(4, 1, 0, 8)), "b": Result(*[Figures(4, 1, 0, 8)] * 2)}
+    assert benchmark_traffic.table(results).endswith("bytes 0.50, collectives 1.00, memory 1.00.")
+    _, short, full = ElementTree.fromstring(benchmark_traffic.chart(results)).iterfind("{*}rect")
+    assert float(full.get("width")) == 4 * float(short.get("width"))
+
+
+def test_every_partitioner_reports_its_steps():
+    runs = benchmark_speed.measure(TESTDATA / "megatron_mlp.mlir", ["shardpass", "XLA"], repeats=1, timeout=300)
+    assert [step.name for step in runs["XLA"].steps] == ["shardy-xla", "spmd-partitioning"]
+    assert {"read", "choose-layouts", "write", "print"} < {step.name for step in runs["shardpass"].steps}
+    assert all(run.peak_bytes > 1e7 and not run.failure for run in runs.values())
+
+
+def test_a_failure_is_no_figure(tmp_path):
+    (tmp_path / "bad.mlir").write_text("nonsense")
+    row = benchmark_speed.summary({"bad": {"shardpass": stopwatch.run("shardpass", tmp_path / "bad.mlir", 300)}})
+    assert row.splitlines()[-1].replace("|", "").split() == ["bad", "failed"]
+
+
+@pytest.mark.parametrize("marker", ["traffic", "speed", "passes", "startup"])
+def test_figures_replace_only_their_own_place(marker, tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(before := (tables.DOCS / "benchmarks.md").read_text())
+    tables.fill(marker, r"new \1", page)
+    head, tail = before.partition(f"<!-- {marker} -->")[0], before.partition(f"<!-- /{marker} -->")[2]
+    assert page.read_text() == f"{head}<!-- {marker} -->\nnew \\1\n<!-- /{marker} -->{tail}"
+
+
+def test_replay_notices_a_change(tmp_path, capsys):
+    assert replay.main(["record", str(tmp_path), str(TESTDATA / "sine.mlir")]) == 0
+    assert replay.main(["check", str(tmp_path)]) == 0
+    (recorded,) = tmp_path.glob("*.out")
+    recorded.write_text(recorded.read_text().replace("stablehlo.sine", "stablehlo.cosine"))
+    assert replay.main(["check", str(tmp_path)]) == 1
+    assert "stablehlo.cosine" in capsys.readouterr().out

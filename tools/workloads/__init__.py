@@ -1,0 +1,1 @@
+"""The JAX programs that the benchmarks partition. `cache` gives their modules, without importing JAX."""
