@@ -231,7 +231,9 @@ def _pool(
     rounds = [thin for each in plan_rounds(needs, size, tile, launch) if (thin := each.on_lattice(anchor, gap))]
     own = sum(each.length for each in rounds if each.side < 0)
     spans = [[_Span(j * tile, min(size, (j + 1) * tile), own - j * tile)] for j in shards]
-    before, after, base = [], [], 0
+    before: list[Value] = []
+    after: list[Value] = []
+    base = 0
     for each in rounds:
         if each.side >= 0 and not after:
             base = own + tile
