@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from jaxlib.mlir import ir
+
 from shardpass.errors import ShardpassError
 from shardpass.graph.attrs import quoted
 from shardpass.graph.ops import Op, Value
@@ -90,6 +92,8 @@ class DeviceCall:
         if not operands and (shape is None or element is None):
             raise ValueError(f"{name} has no operand, so it needs a shape and an element type")
         type = Type(operands[0].shape if shape is None else shape, element or operands[0].element)
+        for text in attributes.values():  # here a fault still has the call's location
+            ir.Attribute.parse(text, self._site.op.loc.context)
         return Tile(self._site.b.op(name, [tile._value for tile in operands], type, **attributes))
 
     def transpose(self, tile: Tile, order: Sequence[int]) -> Tile:

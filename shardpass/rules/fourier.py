@@ -21,6 +21,8 @@ from shardpass.spmd.shifting import retile
 
 Dims = tuple[int, ...]
 
+_ROUND_LENGTH = 8
+
 
 @rule("fft")
 def fft(op: Op) -> Rule | None:
@@ -37,9 +39,21 @@ def fft(op: Op) -> Rule | None:
     if len(lengths) == 1:
         whole = [Whole(lengths[0])]
         return view(whole, whole, _in_stages, view(moved, moved, _in_four_steps))
-    # In the other views the result stays transposed: its axes lie on other dimensions than the operand's.
-    _, *transposed = itertools.permutations(moved)
-    return view(moved, moved, _in_stages, *(view(moved, each, _in_stages) for each in transposed))
+    # A view for each way in which the result may stay transposed, with its axes on other dimensions.
+    usual = _usual_order(moved, op.attrs.keyword("fft_type"))
+    others = (view(moved, each, _in_stages) for each in itertools.permutations(moved) if list(each) != usual)
+    return view(moved, usual, _in_stages, *others)
+
+
+def _usual_order(factors: Sequence[Factor], kind: str) -> list[Factor]:
+    """Where axes end if they hop once: a dimension further on, or for an inverse one back, so a round trip returns.
+
+    They keep off lengths that few meshes divide, such as the half spectrum of a real transform.
+    """
+    ring = [factor for factor in (factors[:-1] if "R" in kind else factors) if factor.size % _ROUND_LENGTH == 0]
+    steps = 1 if kind.startswith("I") else -1
+    turned = dict(zip(ring, ring[steps:] + ring[:steps]))
+    return [turned.get(factor, factor) for factor in factors]
 
 
 def _transform(b: Builder, value: Value, kind: str, dims: Dims, length: int = 0) -> Value:
