@@ -53,7 +53,10 @@ if not TYPE_CHECKING:  # hidden, or a type checker would accept any misspelt nam
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'shardpass' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"shardpass.{_HOMES[name]}"), name)
+        home = importlib.import_module(f"shardpass.{_HOMES[name]}")
+        if name == "partition":
+            home.preload()
+        return getattr(home, name)
 
 
 def __dir__() -> list[str]:

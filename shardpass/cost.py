@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from shardpass.layout import Axes
 
@@ -33,6 +34,11 @@ class CostModel:
         links = [self.links.get(axis.ref.name, Link()) for axis in axes] or [Link()]
         seconds = received / min(link.bandwidth for link in links) + launches * max(link.latency for link in links)
         return seconds * DEFAULT_BANDWIDTH
+
+    @cached_property
+    def launches_vanish_at(self) -> int:
+        """A size of tensor from which on launches only break ties."""
+        return int(4096 * max(link.latency * link.bandwidth for link in (*self.links.values(), Link())))
 
     def least_price(self, received: float) -> float:
         """A lower bound on the price of receiving this much, over whichever axes."""

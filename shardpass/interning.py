@@ -10,29 +10,36 @@ _LOCK = threading.RLock()
 
 
 class Interned:
-    """A subclass's `__new__` returns `cls._intern(*fields)`; its first slots are those fields, in order.
+    """A subclass's `__new__` returns `cls._intern(fields)`, and its `_fill` takes those fields.
 
     The table is weak, so a long-lived process keeps nothing from finished programs.
     """
 
-    __slots__: tuple[str, ...] = ("__weakref__",)
-    _table: ClassVar[weakref.WeakValueDictionary[tuple[Any, ...], Any]]
+    __slots__ = ("__weakref__",)
+    _table: ClassVar[dict[tuple[Any, ...], weakref.ref[Any]]]
 
     def __init_subclass__(cls) -> None:
-        cls._table = weakref.WeakValueDictionary()
+        cls._table = {}
 
     @classmethod
-    def _intern(cls, *fields: Any) -> Self:
-        found: Self | None = cls._table.get(fields)
-        if found is not None:
+    def _intern(cls, fields: tuple[Any, ...]) -> Self:
+        table = cls._table
+        found: Self | None
+        if (ref := table.get(fields)) is not None and (found := ref()) is not None:
             return found
-        fresh = object.__new__(cls)
-        for name, field in zip(cls.__slots__, fields):
-            setattr(fresh, name, field)
-        fresh._derive()
-        with _LOCK:
-            winner: Self = cls._table.setdefault(fields, fresh)
-        return winner
 
-    def _derive(self) -> None:
-        """Fill the slots that follow from the fields."""
+        def forget(dead: weakref.ref[Any]) -> None:
+            with _LOCK:
+                if table.get(fields) is dead:
+                    del table[fields]
+
+        fresh = object.__new__(cls)
+        fresh._fill(*fields)
+        with _LOCK:  # another thread may have been quicker
+            if (ref := table.get(fields)) is not None and (found := ref()) is not None:
+                return found
+            table[fields] = weakref.ref(fresh, forget)
+        return fresh
+
+    def _fill(self, *fields: Any) -> None:
+        raise NotImplementedError

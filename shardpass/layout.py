@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardpass.interning import Interned
 
@@ -79,28 +79,31 @@ class Layout(Interned):
     Along the `partial` axes devices hold terms, which the op named by `combiner` has yet to combine.
     """
 
-    __slots__ = ("dims", "partial", "combiner", "tiles", "order")  # noqa: RUF023
+    __slots__ = ("axes", "combiner", "dims", "partial", "tile_types", "tiles")
     dims: tuple[Axes, ...]
     partial: Axes
     combiner: str
     tiles: int
-    order: tuple[object, ...]  # sorts layouts alike in every run
+    axes: Axes  # of all dimensions
+    tile_types: dict[Any, Any]  # the memo of `Type.local`
 
     def __new__(cls, dims: Iterable[Axes], partial: Iterable[Axis] = (), combiner: str = "add") -> Layout:
-        partial = tuple(sorted(partial))
-        return cls._intern(tuple(dims), partial, combiner if partial else "add")
+        partial = tuple(sorted(partial)) if partial else ()
+        return cls._intern((tuple(dims), partial, combiner if partial else "add"))
 
-    def _derive(self) -> None:
-        self.tiles = count(self.axes)
-        self.order = (self.tiles, [[axis.bit for axis in axes] for axes in (*self.dims, self.partial)], self.combiner)
+    def _fill(self, *fields: Any) -> None:
+        self.dims, self.partial, self.combiner = fields
+        self.axes = sum(self.dims, ())
+        self.tiles, self.tile_types = count(self.axes), {}
+
+    @property
+    def order(self) -> tuple[object, ...]:
+        """Sorts layouts by falling size of tile, and alike in every run."""
+        return self.tiles, self.dims, self.partial, self.combiner
 
     @staticmethod
     def replicated(rank: int) -> Layout:
         return Layout(((),) * rank)
-
-    @property
-    def axes(self) -> Axes:
-        return tuple(axis for axes in self.dims for axis in axes)
 
     def reduced(self) -> Layout:
         return Layout(self.dims) if self.partial else self

@@ -14,7 +14,7 @@ _INTEGER = re.compile(r"-?\d+")
 class Attrs(Interned):
     """Attributes by name: each an `ir.Attribute`, or the text of one."""
 
-    __slots__ = ("items", "by_name", "facts")  # noqa: RUF023
+    __slots__ = ("by_name", "facts", "items")
     items: tuple[tuple[str, Any], ...]
     by_name: dict[str, Any]
     facts: dict[object, Any]  # what readers have worked out from these attributes
@@ -22,8 +22,8 @@ class Attrs(Interned):
     def __new__(cls, items: Mapping[str, Any] | None = None, /, **more: str) -> Attrs:
         return cls._intern(tuple({**(items or {}), **more}.items()))
 
-    def _derive(self) -> None:
-        self.by_name, self.facts = dict(self.items), {}
+    def _fill(self, *fields: Any) -> None:
+        self.items, self.by_name, self.facts = fields, dict(fields), {}
 
     def __contains__(self, name: str) -> bool:
         return name in self.by_name

@@ -5,38 +5,38 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable
+from typing import Any
 
 from shardpass.interning import Interned
 from shardpass.layout import Layout, Shape
 
 Scalar = bool | int | float
 
+_DIGITS = re.compile(r"\d+")
 _INFINITY = {"f16": 0x7C00, "bf16": 0x7F80, "f32": 0x7F800000, "f64": 0x7FF << 52, "f8E5M2": 0x7C}
 
 
 class Type(Interned):
     """A tensor of static shape, or else an `opaque` type, spelled out in `element`, that is never split."""
 
-    __slots__ = ("shape", "element", "opaque", "rank", "bits", "bytes")  # noqa: RUF023
+    __slots__ = ("bits", "bytes", "element", "opaque", "rank", "shape", "size")
     shape: Shape
     element: str
     opaque: bool
     rank: int
+    size: int
     bits: int  # of one element
     bytes: int
 
     def __new__(cls, shape: Iterable[int], element: str, opaque: bool = False) -> Type:
-        return cls._intern(tuple(shape), element, opaque)
+        return cls._intern((tuple(shape), element, opaque))
 
-    def _derive(self) -> None:
-        self.rank = len(self.shape)
-        width = re.search(r"\d+", self.element)
+    def _fill(self, *fields: Any) -> None:
+        self.shape, self.element, self.opaque = fields
+        self.rank, self.size = len(self.shape), math.prod(self.shape)
+        width = _DIGITS.search(self.element)
         self.bits = int(width[0]) * (2 if self.is_complex else 1) if width and not self.opaque else 0
         self.bytes = self.size * -(-self.bits // 8)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
     @property
     def is_bool(self) -> bool:
@@ -78,7 +78,12 @@ class Type(Interned):
 
     def local(self, layout: Layout) -> Type:
         """The type of one device's tile."""
-        return Type(layout.local_shape(self.shape), self.element) if layout.tiles > 1 else self
+        if layout.tiles == 1:
+            return self
+        tile: Type | None = layout.tile_types.get(self)
+        if tile is None:
+            tile = layout.tile_types[self] = Type(layout.local_shape(self.shape), self.element)
+        return tile
 
     def identity(self, combiner: str) -> Scalar | None:
         """The element that `combiner` ignores, where devices can leave terms of this type pending under it."""

@@ -28,7 +28,7 @@ class State(NamedTuple):
 
     @property
     def tiles(self) -> int:
-        return count(axis for axes in self.dims for axis in axes)
+        return count(sum(self.dims, ()))
 
     def edited(self, changes: dict[int, Axes], reduced: Axes = ()) -> State:
         dims = tuple(changes.get(d, axes) for d, axes in enumerate(self.dims))
@@ -57,10 +57,10 @@ class MoveSearch:
     No layout on the way has a larger tile than both ends.
     """
 
-    def __init__(self, source: Layout, target: Layout, room: tuple[int, ...], spare: Axes) -> None:
-        self._start, self._goal = State(source.dims, source.partial), State(target.dims, target.partial)
+    def __init__(self, source: State, target: State, room: tuple[int, ...], spare: Axes) -> None:
+        self._start, self._goal = source, target
         self._room, self._fewest_tiles = room, min(source.tiles, target.tiles)
-        self._wanted, self._spare = target.axes, spare
+        self._wanted, self._spare = tuple(axis for axes in target.dims for axis in axes), spare
         self._follows = {a: b for axes in target.dims for a, b in itertools.pairwise(axes)}
 
     def run(self, size: float, model: CostModel) -> list[tuple[str, State]]:

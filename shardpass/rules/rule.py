@@ -114,15 +114,16 @@ class Rule:
     factors: list[Factor] = field(init=False)
     # For each port (the operands, then the results) and dimension, indices into `factors`.
     ports: list[tuple[tuple[int, ...], ...]] = field(init=False)
+    compounds: list[tuple[int, ...]] = field(init=False)  # the dimensions of several factors
     even: list[bool] = field(init=False)
 
     def __post_init__(self) -> None:
         ports = [[_factors_of(dim) for dim in dims] for dims in (*self.operands, *self.results)]
         self.factors = list(dict.fromkeys(factor for dims in ports for dim in dims for factor in dim))
         index = {factor: i for i, factor in enumerate(self.factors)}
-        self.ports = [tuple(tuple(index[factor] for factor in dim) for dim in dims) for dims in ports]
-        shared = {factor for dims in ports for dim in dims if len(dim) > 1 for factor in dim}
-        self.even = [factor.even or factor in shared for factor in self.factors]
+        self.ports = [tuple([tuple([index[factor] for factor in dim]) for dim in dims]) for dims in ports]
+        self.compounds = [dim for dims in self.ports for dim in dims if len(dim) > 1]
+        self.even = [f.even or any(i in dim for dim in self.compounds) for i, f in enumerate(self.factors)]
 
 
 def _factors_of(dim: Dim) -> tuple[Factor, ...]:

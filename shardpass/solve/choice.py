@@ -16,8 +16,8 @@ _TOUCH_PRICES = (1e-3, 2e-2, 0.3, 10.0)
 # By default the peak may exceed that of the propagated layouts by this share, and by this many bytes.
 MEMORY_SLACK, MEMORY_ALLOWANCE = 0.1, 1 << 14
 
-_PATIENCE = 40
-_EFFORT, _EFFORT_PER_CLASS = 60_000, 10
+# How many moves the search may price.
+_EFFORT, _EFFORT_PER_OP = 60_000, 10
 
 
 def choose_layouts(problem: Problem, reassociate: bool, memory_budget: int | None, keep_signature: bool) -> None:
@@ -37,8 +37,8 @@ def choose_layouts(problem: Problem, reassociate: bool, memory_budget: int | Non
                 node.strategy = strategy
 
     for touch in _TOUCH_PRICES:
-        effort = _EFFORT + _EFFORT_PER_CLASS * len(classes)
-        Search(problem.signatures.target.planner, touch, reassociate, _PATIENCE, effort).improve(classes, links)
+        effort = _EFFORT + _EFFORT_PER_OP * len(problem.nodes)
+        Search(problem.signatures.target.planner, touch, reassociate, effort).improve(classes, links)
         found = [each.strategy for each in classes]
         assign(found)
         peak = best[0] if found == best[1] else estimated_peak(problem)

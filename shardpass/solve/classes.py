@@ -11,7 +11,7 @@ from shardpass.solve.problem import Node, Problem
 
 # Ops are alike if everything within this many steps of them is. A small problem is not folded.
 _RADIUS = 3
-_FOLD_FROM = 1500
+_FOLD_FROM = 300
 
 
 class OpClass:

@@ -17,7 +17,7 @@ from shardpass.graph.ops import (
     Value,
     leaf_ranges,
 )
-from shardpass.layout import Axes, Layout
+from shardpass.layout import Annotation, Axes, Layout
 from shardpass.rules.layouts import NEEDED, PASSED, PORT
 from shardpass.rules.registry import entry_for
 from shardpass.solve.signature import Signature, Strategy
@@ -135,14 +135,13 @@ class Problem:
         self.hints: list[Op] = []  # constraints without a result
         body = function.body
         self.root = root = Scope(body)
-        manual = next((each.manual for each in function.annotations if each and each.manual), ())
         self.arguments = [
-            self._node(_stand_in(PORT, (), [value], loc, manual, annotation), root)
+            self._node(_port((), value, loc, annotation), root)
             for value, annotation, loc in zip(body.arguments, function.argument_annotations, _leaf_locs(function))
         ]
         self._add_block(root)
         self.results = [
-            self._node(_stand_in(PORT, [value], [Value(value.type)], function.return_loc, manual, annotation), root)
+            self._node(_port([value], Value(value.type), function.return_loc, annotation), root)
             for value, annotation in zip(body.results, function.result_annotations)
         ]
 
@@ -229,6 +228,10 @@ def _stand_in(
     op = Op(name, operands, (), loc=loc, manual=manual, info=info)
     op.results = results
     return op
+
+
+def _port(operands: Sequence[Value], result: Value, loc: object, annotation: Annotation | None) -> Op:
+    return _stand_in(PORT, operands, [result], loc, annotation.manual if annotation else (), annotation)
 
 
 def _leaf_locs(function: Function) -> list[object]:

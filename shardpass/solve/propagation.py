@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardpass.graph.ops import CONSTRAINT, Op
 from shardpass.interning import Interned
@@ -28,7 +28,10 @@ class _State(Interned):
     reserved: int
 
     def __new__(cls, layout: Layout, open: tuple[bool, ...], reserved: int) -> _State:
-        return cls._intern(layout, open, reserved)
+        return cls._intern((layout, open, reserved))
+
+    def _fill(self, *fields: Any) -> None:
+        self.layout, self.open, self.reserved = fields
 
 
 class _Mode(NamedTuple):
@@ -149,8 +152,13 @@ def _activated(state: _State | None, annotation: Annotation, priority: int) -> _
 def _step(signature: Signature, mode: _Mode, states: _States) -> list[tuple[int, _State]]:
     """Project the shardings onto the factors, pick the axes of each factor, and extend the ports that can take them."""
     rule, operands = signature.rule, signature.operands
+    if not signature.barred and not any(state and state.layout.axes for state in states):
+        return []
     held = [project(rule, port, state.layout) if state else {} for port, state in enumerate(states)]
-    elementwise = rule.flow is Flow.FIRST and rule.lower is None and len(set(filter(None, rule.ports))) == 1
+    alike = len(set(filter(None, rule.ports))) == 1
+    if alike and len({state.layout.dims for state in states if state and state.open}) == 1:
+        return []
+    elementwise = alike and rule.flow is Flow.FIRST and rule.lower is None
 
     offers = []
     for index, factor in enumerate(rule.factors):
@@ -176,9 +184,11 @@ def _step(signature: Signature, mode: _Mode, states: _States) -> list[tuple[int,
         bound = (
             held[operands] if elementwise and port < operands < len(states) and signature.op.name != PASSED else None
         )
-        capped = [(i, common_prefix(axes, bound[i]) if bound else axes) for _, i, axes in offers]
-        layout = _extended(rule, port, state, held[port], capped, signature)
-        if layout is not state.layout:
+        own = held[port]
+        news = [
+            (i, common_prefix(axes, bound[i]) if bound else axes) for _, i, axes in offers if own.get(i, axes) != axes
+        ]
+        if news and (layout := _extended(rule, port, state, own, news, signature)) is not state.layout:
             changes.append((port, _State(layout, state.open, state.reserved)))
             held[port] = project(rule, port, layout)
     return changes
@@ -196,19 +206,18 @@ def _agreed(lists: Sequence[Axes]) -> Axes:
 def _extended(
     rule: Rule, port: int, state: _State, held: dict[int, Axes], offers: list[tuple[int, Axes]], signature: Signature
 ) -> Layout:
-    layout, shape = state.layout, signature.types[port].shape
+    dims, shape = list(state.layout.dims), signature.types[port].shape
+    used = state.reserved | clashes(state.layout.axes)
     split = [held.get(index, ()) for index in range(len(rule.factors))]
     for index, offered in offers * 2:  # twice, since a minor factor waits for the major ones
         own = split[index]
         dim = next((d for d, factors in enumerate(rule.ports[port]) if index in factors), None)
         if dim is None or not state.open[dim] or shape[dim] <= 1 or offered[: len(own)] != own:
             continue
-        taken = (
-            state.reserved | clashes(layout.axes) | (0 if isinstance(rule.factors[index], Pinned) else signature.barred)
-        )
+        taken = used | (0 if isinstance(rule.factors[index], Pinned) else signature.barred)
         for axis in offered[len(own) :]:
             wider = [*split[:index], (*split[index], axis), *split[index + 1 :]]
-            if axis.bit & taken or joined_dim(rule, rule.ports[port][dim], wider) != (*layout.dims[dim], axis):
+            if axis.bit & taken or joined_dim(rule, rule.ports[port][dim], wider) != (*dims[dim], axis):
                 break
-            split, layout = wider, layout.with_dim(dim, (*layout.dims[dim], axis))
-    return layout
+            split, dims[dim], used = wider, (*dims[dim], axis), used | axis.clash
+    return Layout(dims, state.layout.partial)

@@ -10,47 +10,80 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from shardpass.layout import Layout
 from shardpass.planning.reshard import ReshardPlanner
 from shardpass.solve.classes import Link, OpClass
 from shardpass.solve.signature import Strategy
 
-_GAIN = 1e-6  # smaller differences are rounding
+_ROUNDING = 1e-6
+# A chain ignores links that cost less than this share of the traffic that it set out to save, and such gains.
+_NEGLIGIBLE = 0.005
+# Progress is a gain of this share of all traffic.
+_PROGRESS, _STAMINA = 0.002, 4000
 
 Move = tuple[OpClass, Strategy]
+Place = Link | OpClass
+
+
+class Reach(NamedTuple):
+    """A chain ends after `patience` moves without a gain, or once it has lost `climb` times what it set out to save.
+
+    At each costly place, chains start from the `openings` cheapest moves.
+    """
+
+    patience: int
+    climb: float
+    openings: int
+
+
+# Most gains are near, so every place gets a short try before any gets a long one.
+REACHES = (Reach(6, 1.5, 2), Reach(16, 4.0, 4), Reach(40, 24.0, 64))
 
 
 class Search:
     """`touch` is the price of a byte that a device reads or writes, where a byte that it receives costs 1.
 
-    A chain gives up after `patience` moves without a gain, and the search after `effort` priced moves.
+    The search ends when no chain gains, after `effort` priced moves, or after `_STAMINA` of them without progress.
     """
 
-    def __init__(self, planner: ReshardPlanner, touch: float, reassociate: bool, patience: int, effort: int) -> None:
+    def __init__(self, planner: ReshardPlanner, touch: float, reassociate: bool, effort: int) -> None:
         self._planner, self._touch, self._reassociate = planner, touch, reassociate
-        self._patience, self._effort = patience, effort
+        self._effort, self._reserve, self._progress = _STAMINA, effort - _STAMINA, 0.0
         self._prices: dict[tuple[object, ...], float] = {}
 
     def improve(self, classes: list[OpClass], links: list[Link]) -> None:
         for link in links:
             link.price = self._price(link)
-        todo: list[Link | OpClass] = [*links, *classes]
-        while todo and self._effort > 0:
-            changed: dict[Link | OpClass, None] = {}
-            for place in sorted(todo, key=self._traffic, reverse=True):
-                tried: set[Move] = set()
-                while self._effort > 0 and (stake := self._traffic(place)):
-                    opening = next((move for move in self._openings(place) if move not in tried), None)
-                    if opening is None:
-                        break
-                    tried.add(opening)
-                    for moved in self._chain(opening, stake):
-                        changed.update(dict.fromkeys((moved, *moved.links)))
-                        changed.update((far, None) for link in moved.links for end, _ in link.ends for far in end.links)
-            todo = list(changed)
+        self._progress = _PROGRESS * sum(map(self._traffic, [*links, *classes]))
+        for reach in REACHES:
+            todo: list[Place] = [*links, *classes]
+            while todo and self._effort > 0:
+                stirred: dict[Place, None] = {}
+                for place in sorted(filter(self._traffic, todo), key=self._traffic, reverse=True):
+                    for moved in self._improve_at(place, reach):
+                        stirred.update(dict.fromkeys((moved, *moved.links)))
+                todo = list(stirred)
 
-    def _traffic(self, place: Link | OpClass) -> float:
+    def _improve_at(self, place: Place, reach: Reach) -> list[OpClass]:
+        """The classes that changed for a gain worth following up."""
+        stake = self._traffic(place)
+        if not stake or self._effort <= 0:
+            return []
+        priced = [(self._delta(*move), 0, *move) for move in dict.fromkeys(self._openings(place))]
+        for opening in sorted(priced, key=lambda entry: entry[0])[: reach.openings]:
+            gain, moved = self._chain(opening, stake, reach)
+            if gain > self._progress:
+                refill = min(self._reserve, _STAMINA - self._effort)
+                self._effort, self._reserve = self._effort + refill, self._reserve - refill
+            if gain > _NEGLIGIBLE * stake:
+                return moved
+            if self._effort <= 0:
+                break
+        return []
+
+    def _traffic(self, place: Place) -> float:
         if isinstance(place, OpClass):
             return place.strategy.price * place.weight
         if not place.price:
@@ -72,7 +105,7 @@ class Search:
         reassociates = strategy.pending and not strategy.rule.annotation
         return strategy.work <= op.limit and (self._reassociate or not reassociates)
 
-    def _openings(self, place: Link | OpClass) -> Iterator[Move]:
+    def _openings(self, place: Place) -> Iterator[Move]:
         """Let each end of a link adopt another's layout, or a costly op split other factors."""
         if isinstance(place, Link):
             layouts = dict.fromkeys(end.strategy.layouts[port] for end, port in place.ends)
@@ -101,30 +134,33 @@ class Search:
         for link in op.links:
             link.price = self._price(link)
 
-    def _chain(self, opening: Move, stake: float) -> list[OpClass]:
-        """The classes that it changed for good."""
-        order = itertools.count()
-        queue = [(0.0, 0, *opening)]
+    def _chain(
+        self, opening: tuple[float, int, OpClass, Strategy], stake: float, reach: Reach
+    ) -> tuple[float, list[OpClass]]:
+        """What it gained, and the classes that it changed for good."""
+        order = itertools.count(1)
+        queue, fresh_from = [opening], 1  # moves numbered from `fresh_from` on were priced after the last change
         before: dict[OpClass, Strategy] = {}
         total = best = 0.0
         kept = 0
-        while queue and len(before) - kept < self._patience:
-            expected, _, op, strategy = heapq.heappop(queue)
+        while queue and len(before) - kept < reach.patience:
+            delta, number, op, strategy = heapq.heappop(queue)
             if op in before:
                 continue
-            delta = self._delta(op, strategy)
-            if queue and delta > max(expected, queue[0][0]) + _GAIN:
-                heapq.heappush(queue, (delta, next(order), op, strategy))
-                continue
-            if total + delta - best > _MAX_CLIMB * stake:
+            if number < fresh_from:
+                delta = self._delta(op, strategy)
+                if queue and delta > queue[0][0]:
+                    heapq.heappush(queue, (delta, next(order), op, strategy))
+                    continue
+            if total + delta - best > reach.climb * stake:
                 break
             old = before[op] = op.strategy
             self._assign(op, strategy)
-            total += delta
-            if total < best - _GAIN * (1 + stake * 1e-3):
+            total, fresh_from = total + delta, next(order)
+            if total < best - _ROUNDING * stake:
                 best, kept = total, len(before)
             for link in op.links:
-                for own, port in link.ends if link.price else ():
+                for own, port in link.ends if link.price > _NEGLIGIBLE * stake else ():
                     if own is op and (layout := strategy.layouts[port]) is not old.layouts[port]:
                         for end, far in link.ends:
                             for move in self._followers(end, far, layout) if end not in before else ():
@@ -134,8 +170,4 @@ class Search:
             op.strategy = before[op]
         for link in {link: None for op in trail[kept:] for link in op.links}:
             link.price = self._price(link)
-        return trail[:kept]
-
-
-# A chain is dropped once it has lost this many times the traffic that it set out to save.
-_MAX_CLIMB = 24.0
+        return -best, trail[:kept]

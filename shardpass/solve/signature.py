@@ -38,6 +38,9 @@ def project(rule: Rule, port: int, layout: Layout) -> dict[int, Axes]:
     """The axes that a layout puts on each factor of a port, as far as the factors can take them."""
     found = {}
     for factors, axes in zip(rule.ports[port], layout.dims):
+        if len(factors) == 1 and not rule.even[factors[0]]:
+            found[factors[0]] = axes
+            continue
         for index in factors:
             size = rule.factors[index].size
             own = found[index] = dividing_prefix(axes, size) if rule.even[index] else axes
@@ -47,6 +50,8 @@ def project(rule: Rule, port: int, layout: Layout) -> dict[int, Axes]:
 
 def joined_dim(rule: Rule, factors: Sequence[int], split: Sequence[Axes]) -> Axes:
     """The axes of a dimension. A minor factor counts only once the major ones are fully split."""
+    if len(factors) == 1:
+        return split[factors[0]]
     axes: Axes = ()
     for index in factors:
         axes += split[index]
@@ -99,11 +104,13 @@ class Signature:
             return rule, layout.dims, layout.partial, frozenset(range(self.operands) if layout.partial else ())
         axes_of, taken = [], self.barred | clashes(pending)
         for factor, even, axes in zip(rule.factors, rule.even, split):
+            if not axes and not isinstance(factor, Pinned):
+                axes_of.append(axes)
+                continue
             kept = _unclashing(dividing_prefix(axes, factor.size) if even else axes, taken)
             axes_of.append(factor.axes if isinstance(factor, Pinned) else () if isinstance(factor, Whole) else kept)
             taken |= clashes(axes_of[-1])
-        shared = [factors for dims in rule.ports for factors in dims if len(factors) > 1]
-        for factors in shared * len(shared):  # clearing one factor may block another
+        for factors in rule.compounds * len(rule.compounds):  # clearing one factor may block another
             blocked = False
             for index in factors:
                 axes_of[index] = () if blocked else axes_of[index]
@@ -113,21 +120,22 @@ class Signature:
     def _evaluated(self, strategy: Strategy) -> Strategy | None:
         rule, split = strategy.rule, strategy.split
         layouts = []
+        summed = [i for i, axes in enumerate(split) if axes and isinstance(rule.factors[i], Reduced)]
         for port, dims in enumerate(rule.ports):
-            is_result, own = port >= self.operands, {index for factors in dims for index in factors}
+            is_result = port >= self.operands
             partial = rule.unreduced[is_result]
             if is_result or port in strategy.carriers:
                 partial += strategy.pending
-            if is_result or port in rule.accumulates:
-                summed = (i for i, factor in enumerate(rule.factors) if isinstance(factor, Reduced) and i not in own)
-                partial += tuple(axis for index in summed for axis in split[index])
+            if summed and (is_result or port in rule.accumulates):
+                own = {index for factors in dims for index in factors}
+                partial += tuple(axis for index in summed if index not in own for axis in split[index])
             if rule.once and is_result and not self.types[port].opaque:
                 partial = self.target.devices.free_axes(self.op.manual)
-            layouts.append(Layout((joined_dim(rule, factors, split) for factors in dims), partial, rule.combiner))
+            layouts.append(Layout([joined_dim(rule, factors, split) for factors in dims], partial, rule.combiner))
         strategy.layouts = tuple(layouts)
         strategy.touched = sum(type.local(layout).bytes for type, layout in zip(self.types, layouts))
         strategy.work, strategy.price = rule.flops, 0.0
-        for factor, axes in zip(rule.factors, split):
+        for factor, axes in zip(rule.factors, split) if rule.flops else ():
             strategy.work *= tile_size(factor.size, axes) / (factor.size or 1)
         if any(axes and isinstance(factor, Moved) for factor, axes in zip(rule.factors, split)):
             try:
@@ -169,7 +177,8 @@ class Signature:
         for port, layout in wishes:
             for index, axes in project(rule, port, layout).items():
                 own = split[index]
-                if index not in fixed and axes[: len(own)] == own and not isinstance(rule.factors[index], Whole):
+                grows = len(axes) > len(own) and index not in fixed and axes[: len(own)] == own
+                if grows and not isinstance(rule.factors[index], Whole):
                     split[index] += _unclashing(axes[len(own) :], taken)
                     taken |= clashes(split[index])
         return tuple(split)
