@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -15,6 +17,7 @@ from shardpass.limits import headroom
 from shardpass.locations import error_from
 from shardpass.options import Form, Options, Spec
 from shardpass.program import Program
+from shardpass.rules.registry import entries
 from shardpass.sharding import Sharding
 from shardpass.source import Source, bytecode_of, name_of, read
 
@@ -149,6 +152,16 @@ def run_passes(source: Source, passes: Iterable[pipeline.Pass], *, filename: str
         program = load(source, filename)
         pipeline.run(program, passes)
         return finished(program)
+
+
+@functools.cache
+def preload() -> None:
+    """Import all that a run may need, so that a long-lived caller's first compilation does not wait for it."""
+    for dialect in ("builtin", "chlo", "func", "sdy", "stablehlo"):  # the bindings load these at the first op of each
+        importlib.import_module(f"jaxlib.mlir.dialects.{dialect}")
+    importlib.import_module("jaxlib.mlir.passmanager")
+    Options().passes()
+    entries()
 
 
 def load(source: Source, filename: str | None = None, links: Mapping[str, Link] | None = None) -> Program:

@@ -21,7 +21,7 @@ _ROUNDING = 1e-6
 # A chain ignores links that cost less than this share of the traffic that it set out to save, and such gains.
 _NEGLIGIBLE = 0.005
 # Progress is a gain of this share of all traffic.
-_PROGRESS, _STAMINA = 0.002, 4000
+_PROGRESS, _STAMINA = 0.002, 6000
 
 Move = tuple[OpClass, Strategy]
 Place = Link | OpClass
