@@ -48,7 +48,8 @@ def test_xla_all_reduces_the_output_of_a_megatron_mlp():
 
 def test_the_table_and_the_chart_show_ratios():
     results = {"a": Result(Figures(1, 1, 0, 8), Figures(4, 1, 0, 8)), "b": Result(*[Figures(4, 1, 0, 8)] * 2)}
-    assert benchmark_traffic.table(results).endswith("bytes 0.50, collectives 1.00, memory 1.00.")
+    overall = [row.replace("|", "").split() for row in benchmark_traffic.table(results).splitlines()[-3:]]
+    assert overall == [["bytes", "0.50", "0.62", "1.00"], ["collectives", *["1.00"] * 3], ["memory", *["1.00"] * 3]]
     _, short, full = ElementTree.fromstring(benchmark_traffic.chart(results)).iterfind("{*}rect")
     assert float(full.get("width")) == 4 * float(short.get("width"))
 

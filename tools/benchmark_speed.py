@@ -61,7 +61,7 @@ def summary(results: Mapping[str, Runs]) -> str:
     for name, runs in results.items():
         good = {tool: run for tool, run in runs.items() if not run.failure}
         ours, xla = good.get("shardpass"), good.get("XLA")
-        times = [runs[t].failure or f"{runs[t].seconds:.2f} s" if t in runs else "" for t in stopwatch.TOOLS]
+        times = [str(runs.get(t, "")) for t in stopwatch.TOOLS]
         ratios = [f"{good[t].seconds / xla.seconds:.2f}" if t in good and xla else "" for t in stopwatch.TOOLS[:2]]
         peaks = [_megabytes(good[t].peak_bytes) if t in good else "" for t in ("shardpass", "XLA", "Shardy")]
         rows.append([name, *times, *ratios, f"{ours.steps[-1].seconds:.2f} s" if ours else "", *peaks])
@@ -124,12 +124,7 @@ def main() -> None:
     results, figures = {}, {}
     for name, path in zip(names, paths):
         results[name] = runs = measure(path, flags.tool or stopwatch.TOOLS, flags.runs, flags.timeout)
-        print(
-            name,
-            *(f"{tool} {run.failure or f'{run.seconds:.2f} s'}" for tool, run in runs.items()),
-            sep=", ",
-            file=sys.stderr,
-        )
+        print(name, *(f"{tool} {run}" for tool, run in runs.items()), sep=", ", file=sys.stderr)
         if flags.passes:
             print(by_pass(name, runs), end="\n\n", flush=True)
     if results:

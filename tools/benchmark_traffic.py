@@ -14,7 +14,7 @@ import math
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import NamedTuple
 
 from benchmarking import meter, peers, tables
@@ -64,8 +64,15 @@ def table(results: Mapping[str, Result]) -> str:
         traffic = [size(ours.bytes), size(xla.bytes), ratios[0], quantity(ours.collectives), quantity(xla.collectives)]
         rows.append([name, *traffic, ratios[2], size(ours.memory), size(xla.memory), ratios[3]])
     columns = [[ratio for ratio in column if ratio] for column in zip(*(each.ratios() for each in results.values()))]
-    means = (f"{label} {geometric_mean(column):.2f}" for label, column in zip(Figures._fields, columns) if column)
-    return f"{tables.table(rows)}\n\nGeometric means of shardpass / XLA: {', '.join(means)}."
+    overall = [
+        ["shardpass / XLA", "Geometric mean", "Median", "Worst"],
+        *(
+            [label, *(f"{summary(column):.2f}" for summary in (geometric_mean, median, max))]
+            for label, column in zip(Figures._fields, columns)
+            if column
+        ),
+    ]
+    return f"{tables.table(rows)}\n\n{tables.table(overall)}"
 
 
 def chart(results: Mapping[str, Result]) -> str:
@@ -73,6 +80,7 @@ def chart(results: Mapping[str, Result]) -> str:
     shares = sorted((share, name) for name, result in results.items() if (share := result.ratios()[0]) is not None)
     left, top, step, height = 190, 52, 22, 64 + 22 * len(shares)
     unit = 440 / math.ceil(max([1, *(share for share, _ in shares)]) * 4) * 4
+    halo = 'stroke="#fff" stroke-width="5" paint-order="stroke"'
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 690 {height}" width="690" font-family="sans-serif" '
         'font-size="12" fill="#1c2330">',
@@ -86,7 +94,7 @@ def chart(results: Mapping[str, Result]) -> str:
         parts += [
             f'<text x="{left - 8}" y="{y + 12}" text-anchor="end">{name}</text>',
             f'<rect x="{left}" y="{y}" width="{share * unit:.1f}" height="16" fill="{colour}"/>',
-            f'<text x="{left + share * unit + 6:.1f}" y="{y + 12}">{share:.2f}</text>',
+            f'<text x="{left + share * unit + 6:.1f}" y="{y + 12}" {halo}>{share:.2f}</text>',
         ]
     return "\n".join([*parts, "</svg>\n"])
 

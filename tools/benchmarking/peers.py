@@ -14,6 +14,8 @@ from jaxlib.mlir import ir
 
 from shardpass import source
 
+# A CPU client takes higher ids for another process's. Nothing is run here, so partitions may share a device.
+_MAX_DEVICES = 2048
 _ANNOTATIONS = ("sdy.sharding", "mhlo.sharding")
 
 
@@ -22,7 +24,7 @@ def compile_for_cpu(module: ir.Module, *, partition: bool, dump: str | None = No
     count = ir.IntegerAttr(module.operation.attributes["mhlo.num_partitions"]).value
     options = xla_client.CompileOptions()
     options.num_partitions = count
-    options.device_assignment = xla_client.DeviceAssignment.create(np.arange(count)[None])
+    options.device_assignment = xla_client.DeviceAssignment.create(np.arange(count)[None] % _MAX_DEVICES)
     build = options.executable_build_options
     build.use_spmd_partitioning = True
     build.debug_options.xla_backend_optimization_level = 0  # of LLVM, which has no say in traffic or buffers
@@ -37,7 +39,7 @@ def compile_for_cpu(module: ir.Module, *, partition: bool, dump: str | None = No
     if dump:
         debug = build.debug_options
         debug.xla_dump_to, debug.xla_dump_hlo_as_text, debug.xla_dump_hlo_pass_re = dump, True, "spmd-partitioning"
-    client = _client(count)
+    client = _client(min(count, _MAX_DEVICES))
     return client.compile_and_load(source.bytecode_of(module), client.devices(), options)
 
 

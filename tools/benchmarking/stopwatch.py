@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import resource
+import signal
 import subprocess
 import sys
 import threading
@@ -37,6 +38,11 @@ class Run(NamedTuple):
     @property
     def seconds(self) -> float:
         return sum(step.seconds for step in self.steps if step.name != "print")
+
+    def __str__(self) -> str:
+        if self.failure:
+            return self.failure + (f" after {self.seconds:.2f} s" if self.steps else "")
+        return f"{self.seconds:.2f} s"
 
 
 def run(tool: str, path: Path, timeout: float) -> Run:
@@ -72,7 +78,7 @@ def _stop(child: subprocess.Popen[str]) -> float:
     """Kill the child, and give its peak memory. `Popen` would reap it without asking for that."""
     if child.returncode is not None:
         return 0
-    os.kill(child.pid, 9)
+    os.kill(child.pid, signal.SIGKILL)
     _, status, usage = os.wait4(child.pid, 0)
     child.returncode = os.waitstatus_to_exitcode(status)
     return usage.ru_maxrss * _MAXRSS_UNIT
