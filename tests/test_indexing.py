@@ -136,6 +136,14 @@ def test_only_what_must_move_moves(name, specs, most_bytes):
     shardpass.verify(text, partitioned)
 
 
+@pytest.mark.parametrize("row", [-20, 0, 5, 11])
+def test_one_update_of_a_tile_that_was_just_cut_out(row):
+    def update(x, u, i):
+        return x.at[jnp.clip(i, row, row), 1:4].set(u)
+
+    shardpass.verify(sharded(lowered(update, (11, 7), (3,), ints()), {"x": 6}, [["", ""], [""], [], ["x", ""]]))
+
+
 @pytest.mark.parametrize("devices", [16, 24])
 @pytest.mark.parametrize("start", [-1, 317, 2001, 2900])
 def test_a_long_shift_moves_whole_tiles_by_the_digits_of_its_distance(start, devices):

@@ -7,8 +7,10 @@ the operand, or a dimension that the indices point into.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 
+from shardpass.graph.builder import Builder
 from shardpass.graph.constants import combiner_of
 from shardpass.graph.ops import Op, Value
 from shardpass.layout import Shape, count
@@ -111,7 +113,7 @@ def _in_tile(site: Site, start: Value, dim: int, margin: int) -> Value:
 def _gather(index_map: IndexMap, site: Site) -> Sequence[Value]:
     b, shape, (operand, indices) = site.b, site.op.operands[0].shape, site.operands
     margins, local = _split_cuts(site, index_map), index_map._replace(slices=site.types[0].shape)
-    if not margins:
+    if not margins and not _is_one_slice(site, local):
         is_sorted = site.op.attrs.flag("indices_are_sorted") and not _is_padded(site, 1)
         return [local.gather(b, operand, indices, is_sorted)]
 
@@ -122,8 +124,10 @@ def _gather(index_map: IndexMap, site: Site) -> Sequence[Value]:
         wanted = _in_tile(site, starts.get(d) or _zeros(site, local, element), d, margin)
         starts[d] = b.clamp(0, wanted, operand.shape[d] + margin - 1)
         hits.append(b.compare("EQ", wanted, starts[d]))
-    hit = b.broadcast(functools.reduce(functools.partial(b.binary, "and"), hits), local.slices, local.batch_places)
     local, indices = local.starting_at(b, starts)
+    if not hits:
+        return [local.gather(b, operand, indices)]
+    hit = b.broadcast(_all(b, hits), local.slices, local.batch_places)
 
     def pick(tile: Value) -> Value:
         framed = b.pad(tile, {d: (margin, margin, 0) for d, margin in margins.items()}, -0.0)
@@ -136,13 +140,14 @@ def _scatter(index_map: IndexMap, site: Site) -> Sequence[Value]:
     b, op, n = site.b, site.op, len(site.op.results)
     shape, inputs, indices = op.operands[0].shape, site.operands[:n], site.operands[n]
     margins, local = _split_cuts(site, index_map), index_map._replace(slices=site.operands[-1].shape)
-    if not margins and not _is_padded(site, n):
+    is_one_slice = _is_one_slice(site, local)
+    if not margins and not is_one_slice and not _is_padded(site, n):
         return site.same()
 
     # An index in the padding may point anywhere, so its update must change nothing.
     neutral = 0 if _subtracts(op) else op.result.type.identity(site.rule.combiner) or -0.0
     updates = [site.masked(port, neutral) for port in range(n + 1, 2 * n + 1)]
-    if margins:
+    if margins or is_one_slice:
         element = index_element(shape)
         starts = {d: bounded(b, start, -1, shape[d], element) for d, start in local.starts(b, indices).items()}
         for d, margin in margins.items():
@@ -154,7 +159,36 @@ def _scatter(index_map: IndexMap, site: Site) -> Sequence[Value]:
         local, indices = local.starting_at(b, starts)
     framed = [b.pad(tile, {d: (margin, margin, 0) for d, margin in margins.items()}) for tile in inputs]
     inside = {d: range(margin, margin + inputs[0].shape[d]) for d, margin in margins.items()}
-    return [b.slice(result, inside) for result in local.scatter(b, op, framed, indices, updates, unique=False)]
+    if is_one_slice:
+        results = _update_one_slice(b, op, local, framed, starts, updates)
+    else:
+        results = local.scatter(b, op, framed, indices, updates, unique=False)
+    return [b.slice(result, inside) for result in results]
+
+
+def _is_one_slice(site: Site, local: IndexMap) -> bool:
+    """XLA makes a dynamic slice of such an op, and merges it with one that cut the tile: its start must be in range."""
+    return math.prod(local.batch_shape) == 1 and bool(local.indexed) and site.operand_layouts[0].tiles > 1
+
+
+def _update_one_slice(
+    b: Builder, op: Op, local: IndexMap, tiles: Sequence[Value], starts: dict[int, Value], updates: Sequence[Value]
+) -> list[Value]:
+    """Update the nearest slice in range, and put it back as it was unless it is the one that was meant."""
+    tiles = [b.convert(tile, result.type.element) for tile, result in zip(tiles, op.results)]
+    shape, wanted = [*map(local.width, range(local.rank))], {d: b.reshape(start, ()) for d, start in starts.items()}
+    nearest = {d: b.clamp(0, start, tiles[0].shape[d] - shape[d]) for d, start in wanted.items()}
+    olds = [b.dynamic_slice(tile, nearest, shape) for tile in tiles]
+    local, origin = local.starting_at(b, {d: b.constant(0, start.type) for d, start in starts.items()})
+    news = local.scatter(b, op, olds, origin, updates, unique=True)
+    fits = _all(b, [b.compare("EQ", wanted[d], nearest[d]) for d in wanted])
+    return [
+        b.dynamic_update_slice(tile, b.select(fits, new, old), nearest) for tile, new, old in zip(tiles, news, olds)
+    ]
+
+
+def _all(b: Builder, conditions: Sequence[Value]) -> Value:
+    return functools.reduce(functools.partial(b.binary, "and"), conditions)
 
 
 def _zeros(site: Site, local: IndexMap, element: str) -> Value:
