@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import functools
 import importlib
+import sys
 
 from jaxlib.mlir import ir
 
 # The native modules load in a fraction of the time that the dialects' generated Python classes take.
 from jaxlib.mlir._mlir_libs import _chlo, _jax_mlir_ext, _mlirHlo, _sdy, _stablehlo
+
+# From jaxlib 0.12 on, _sdy imports its Python dialect, which then copies none of the names that JAX needs from it.
+if (_dialect := sys.modules.get("jaxlib.mlir.dialects.sdy")) and not hasattr(_dialect, "DimMappingAttr"):
+    importlib.reload(_dialect)
 
 
 def new_context() -> ir.Context:

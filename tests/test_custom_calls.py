@@ -165,3 +165,8 @@ def test_the_pencil_example():
     example = Path(__file__).parent.parent / "examples" / "pencil_fft.py"
     run = subprocess.run([sys.executable, example], capture_output=True, text=True)
     assert run.stdout.count("right, with 2 collectives of 40,960 bytes") == 2, run.stderr
+
+
+def test_jax_can_state_rules_when_it_is_imported_after_shardpass():
+    code = "import shardpass.compat; from jaxlib.mlir.dialects import sdy; sdy.OpShardingRuleAttr"
+    subprocess.run([sys.executable, "-c", code], check=True)
