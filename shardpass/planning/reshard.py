@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from shardpass.cost import CostModel
-from shardpass.devices import Devices
+from shardpass.devices import Devices, Grid, coordinates
 from shardpass.graph.types import Type
 from shardpass.layout import Axes, Layout, Shape, count, tile_size
 from shardpass.planning.moves import MoveSearch, State, price_of
@@ -94,6 +94,11 @@ class ReshardPlanner:
             return Plan()
         if not type.size:
             return Plan((Step(EMPTY, source, target, _padded(type.shape, target)),))
+        if source.axes and target.axes and source.axes[0].grid is not target.axes[0].grid:
+            if alike := self._on_grid(source, target.axes[0].grid):
+                return self.plan(type, alike, target, manual)
+            if alike := self._on_grid(target, source.axes[0].grid):
+                return self.plan(type, source, alike, manual)
         if source.partial and target.partial and source.combiner != target.combiner:
             return self._via(type, source, target.reduced(), target, manual)
 
@@ -113,6 +118,18 @@ class ReshardPlanner:
                         plan = other if other.price < plan.price else plan
                 break
         return plan
+
+    def _on_grid(self, layout: Layout, grid: Grid) -> Layout | None:
+        """The same placement in the axes of another grid, if that has them: device orders may differ only in part."""
+        twins = {}
+        for axis in (*layout.axes, *layout.partial):
+            own = coordinates((axis,), self._devices.size)
+            twin = next((other for other in grid.axes if coordinates((other,), len(own)) == own), None)
+            if twin is None:
+                return None
+            twins[axis] = twin
+        dims = (tuple(twins[axis] for axis in axes) for axes in layout.dims)
+        return Layout(dims, [twins[axis] for axis in layout.partial], layout.combiner)
 
     def _via(self, type: Type, source: Layout, middle: Layout, target: Layout, manual: Axes) -> Plan:
         return self.plan(type, source, middle, manual).then(self.plan(type, middle, target, manual))

@@ -1,0 +1,118 @@
+"""The reshard planner, against a lower bound, its memory promise, the code that it emits, and execution."""
+
+import math
+import random
+
+import pytest
+
+import shardpass
+from shardpass.cost import CostModel, Link, received
+from shardpass.devices import Devices, coordinates
+from shardpass.graph.types import Type
+from shardpass.layout import Annotation, Layout, count
+from shardpass.notation import sdy
+from shardpass.planning import moves
+from shardpass.sharding import DimSharding, Mesh, Sharding
+from shardpass.spmd.accounting import block_traffic
+from shardpass.spmd.builder import Target, record, traffic_price
+from shardpass.spmd.resharding import reshard
+
+MESHES = [(2, 2), (2, 4), (2, 2, 2), (3, 2), (2, 3, 2), (4, 4)]
+
+
+def target_for(sizes, order=(), model=None):
+    mesh = Mesh(tuple(zip("xyz", sizes)))
+    meshes = [mesh, Mesh(mesh.axes, order)] if order else [mesh]
+    shardings = [Sharding(each, (DimSharding((each.axis("x"),)),)) for each in meshes]
+    return Target(Devices(mesh.size, shardings), model or CostModel())
+
+
+def random_layout(rng, devices, rank, partial=False):
+    axes = list(rng.choice(devices.grids).axes)
+    rng.shuffle(axes)
+    places = [[] for _ in range(rank + 2)]
+    for axis in axes:
+        rng.choice(places).append(axis)
+    return Layout(map(tuple, places[:rank]), places[rank] if partial else ())
+
+
+def random_problem(seed, even, partial=False):
+    rng = random.Random(seed)
+    sizes = rng.choice(MESHES)
+    n = math.prod(sizes)
+    target = target_for(sizes, tuple(rng.sample(range(n), n)) if rng.random() < 0.25 else ())
+    shape = [n * rng.randint(4, 8) if even else rng.randint(1, 14) for _ in range(rng.randint(1, 3))]
+    ends = (random_layout(rng, target.devices, len(shape), partial and rng.random() < p) for p in (0.6, 0.2))
+    return target, Type(shape, "f32"), *ends
+
+
+def code_for(target, type, source, goal):
+    return record(target, (), [type.local(source)], lambda b, tile: [reshard(b, tile, type, source, goal)])
+
+
+def needed_and_not_held(type, source, goal, devices):
+    """The most bytes that any device must receive."""
+
+    def spans(layout, dim):
+        tile = layout.local_shape(type.shape)[dim]
+        return [(c * tile, min((c + 1) * tile, type.shape[dim])) for c in coordinates(layout.dims[dim], devices)]
+
+    held, needed = [1] * devices, [1] * devices
+    for dim in range(type.rank):
+        for device, (old, new) in enumerate(zip(spans(source, dim), spans(goal, dim))):
+            needed[device] *= max(0, new[1] - new[0])
+            held[device] *= max(0, min(old[1], new[1]) - max(old[0], new[0]))
+    return 4 * max(n - h for n, h in zip(needed, held))
+
+
+def test_even_plans_are_near_the_bound_and_hold_no_larger_tile():
+    ratios = []
+    for seed in range(400):
+        target, type, source, goal = random_problem(seed, even=True)
+        steps = target.planner.plan(type, source, goal).steps
+        assert all(step.target.tiles >= min(source.tiles, goal.tiles) for step in steps), seed
+        moved = block_traffic(code_for(target, type, source, goal), target.devices)[0]
+        bound = needed_and_not_held(type, source, goal, target.devices.size)
+        assert bound <= moved <= 3 * bound, seed
+        ratios.append(moved / bound if bound else 1)
+    assert math.prod(ratio ** (1 / len(ratios)) for ratio in ratios) < 1.15
+
+
+@pytest.mark.parametrize("even", [True, False])
+def test_the_price_of_a_plan_is_that_of_its_code(even):
+    for seed in range(300):
+        target, type, source, goal = random_problem(seed, even, partial=True)
+        code = code_for(target, type, source, goal)
+        assert code.results[0].type is type.local(goal), seed
+        assert traffic_price(code, target.model) == pytest.approx(target.planner.plan(type, source, goal).price), seed
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_reshards_keep_values(seed):
+    """Several reshards share a module, since each run costs a compilation."""
+    rng = random.Random(seed)
+    sizes = MESHES[seed][:3] if math.prod(MESHES[seed]) <= 12 else (2, 2)
+    n = math.prod(sizes)
+    devices = target_for(sizes, tuple(rng.sample(range(n), n))).devices
+    types = [Type([rng.choice([rng.randint(1, 14), n]) for _ in range(rng.randint(1, 3))], "i32") for _ in range(12)]
+
+    def port(type, partial):
+        sharding = devices.sharding(Annotation.closed(random_layout(rng, devices, type.rank, rng.random() < partial)))
+        return f"{type} {{sdy.sharding = {sdy.format(sharding, None)}}}"
+
+    names = [f"%a{i}" for i in range(len(types))]
+    arguments = ", ".join(f"{name}: {port(type, 0.4)}" for name, type in zip(names, types))
+    text = f"""func.func @main({arguments}) -> ({", ".join(port(type, 0.2) for type in types)}) {{
+      return {", ".join(names)} : {", ".join(map(str, types))}
+    }}"""
+    shardpass.verify(text, per_axis_collectives=seed % 2 == 1)
+
+
+def test_a_sum_crosses_a_slow_axis_with_little_data():
+    target = target_for((2, 4), model=CostModel({"x": Link(bandwidth=1e9)}))
+    axes = target.devices.grids[0].axes
+    type = Type((1024, 1024), "f32")
+    steps = target.planner.plan(type, Layout(((), ()), axes), Layout.replicated(2)).steps
+    crossings = [(step, moves.crossed_axes(step.kind, step.source, step.target)) for step in steps]
+    slow = sum(received(s.kind, type.bytes / s.source.tiles, count(on)) for s, on in crossings if axes[0] in on)
+    assert slow == type.bytes / 4

@@ -1,0 +1,98 @@
+"""The layout search: how near the optimum it comes, and the promises that it keeps."""
+
+import optimality
+import pytest
+
+import shardpass
+
+MESH = 'sdy.mesh @m = <["x"=4]>'
+
+
+def on(*dims):
+    return f"{{sdy.sharding = #sdy.sharding<@m, [{', '.join(dims)}]>}}"
+
+
+X, ALL = '{"x"}', "{}"
+
+
+def test_the_search_is_near_the_optimum_and_never_worse_than_propagation():
+    rows = [optimality.compare(seed) for seed in range(60)]
+    assert all(best <= searched <= propagated * 1.01 for propagated, searched, best in rows)
+    propagated, searched = optimality.mean_ratios(rows)
+    assert searched < 1.05 < propagated
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_searched_layouts_keep_values_and_compute(seed):
+    text = optimality.random_module(seed, ops=7)
+    result = shardpass.partition(text)
+    shardpass.verify(text, result)
+    assert result.costs.bytes <= shardpass.partition(text, optimize=0).costs.bytes
+
+
+def test_a_product_is_not_replicated_to_save_traffic():
+    big = "tensor<256x256xf32>"
+    text = f"""{MESH}
+    func.func @main(%a: {big} {on(ALL, ALL)}, %b: {big} {on(ALL, ALL)}, %c: {big} {on(X, ALL)}) -> (tensor<f32>, {big}) {{
+      %0 = stablehlo.dot %a, %b : ({big}, {big}) -> {big}
+      %1 = stablehlo.add %0, %c : {big}
+      %zero = stablehlo.constant dense<0.0> : tensor<f32>
+      %2 = stablehlo.reduce(%0 init: %zero) applies stablehlo.maximum across dimensions = [0, 1]
+          : ({big}, tensor<f32>) -> tensor<f32>
+      return %2, %1 : tensor<f32>, {big}
+    }}"""
+    costs = shardpass.partition(text).costs
+    assert costs.flops == 2 * 256**3 / 4
+    assert costs.bytes > 0
+
+
+def sharded_step(layers, width):
+    """Each weight is needed whole twice: on the way forward, and on the way back."""
+    weight, rows = f"tensor<{width}x{width}xf32>", f"tensor<{4 * width}x{width}xf32>"
+    lines, value = [], "%x"
+    for step, layer in enumerate([*range(layers), *reversed(range(layers))]):
+        lines.append(f"%d{step} = stablehlo.dot {value}, %w{layer} : ({rows}, {weight}) -> {rows}")
+        lines.append(f"%t{step} = stablehlo.tanh %d{step} : {rows}")
+        value = f"%t{step}"
+    weights = ", ".join(f"%w{layer}: {weight} {on(X, ALL)}" for layer in range(layers))
+    body = "\n".join(lines)
+    return f"""{MESH}
+    func.func @main(%x: {rows} {on(X, ALL)}, {weights}) -> ({rows} {on(X, ALL)}) {{
+      {body}
+      return {value} : {rows}
+    }}"""
+
+
+def test_gathered_weights_do_not_all_stay_alive():
+    text, weight = sharded_step(16, 2048), 2048 * 2048 * 4
+    kept, default = (shardpass.partition(text, memory_budget=budget).costs for budget in (2**40, None))
+    assert kept.peak_memory > 16 * weight
+    assert default.peak_memory < 11 * weight
+    assert kept.bytes < default.bytes < 2 * kept.bytes
+
+
+def test_a_budget_is_met_with_as_little_traffic_as_it_takes():
+    text, weight = sharded_step(8, 16), 16 * 16 * 4
+    results = [shardpass.partition(text, memory_budget=n * weight, combine_bytes=0) for n in (8, 11, 100)]
+    assert results[0].costs.peak_memory <= 8 * weight < results[1].costs.peak_memory <= 11 * weight
+    assert results[0].costs.bytes > results[1].costs.bytes > results[2].costs.bytes
+    shardpass.verify(text, results[0])
+
+
+def test_repeated_layers_get_the_layouts_of_one():
+    few, many = (shardpass.partition(sharded_step(layers, 64), combine_bytes=0).costs for layers in (2, 200))
+    assert many.bytes == 100 * few.bytes
+
+
+def test_traffic_avoids_a_slow_axis():
+    """Either operand can be gathered, at the same cost in bytes."""
+    square = "tensor<64x64xf32>"
+    text = f"""sdy.mesh @m = <["x"=2, "y"=2]>
+    func.func @main(%a: {square} {on(X, ALL)}, %b: {square} {on(ALL, '{"y"}')}, %c: {square} {on('{"y"}', ALL)})
+        -> {square} {{
+      %0 = stablehlo.add %a, %c : {square}
+      return %0 : {square}
+    }}"""
+    for slow, kept in (("x", "x"), ("y", "y")):
+        result = shardpass.partition(text, links={slow: shardpass.Link(bandwidth=1e8)})
+        assert result.result_shardings[0].dims[0].axes[0].name == kept

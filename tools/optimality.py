@@ -1,0 +1,127 @@
+"""Compares the layout search with exhaustive search, on small random graphs over a 2x2 mesh."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import math
+import random
+
+from shardpass.api import load
+from shardpass.solve.choice import choose_layouts
+from shardpass.solve.problem import Edge, Node, Problem
+from shardpass.solve.signature import Strategy
+
+SPECS = ["{}, {}", '{"x"}, {}', '{}, {"x"}', '{"y"}, {}', '{}, {"y"}', '{"x"}, {"y"}', '{"y"}, {"x"}', '{"x", "y"}, {}']
+
+
+def random_module(seed: int, ops: int = 4) -> str:
+    """A chain of products, sums, transposes and activations, with random shardings on its signature."""
+    rng = random.Random(seed)
+    arguments: list[str] = []
+    lines: list[str] = []
+
+    def tensor(shape: tuple[int, int]) -> str:
+        return f"tensor<{shape[0]}x{shape[1]}xf32>"
+
+    def port(shape: tuple[int, int]) -> str:
+        return f"{tensor(shape)} {{sdy.sharding = #sdy.sharding<@m, [{rng.choice(SPECS)}]>}}"
+
+    def argument(shape: tuple[int, int]) -> str:
+        arguments.append(f"%a{len(arguments)}: {port(shape)}")
+        return f"%a{len(arguments) - 1}"
+
+    shape = rng.choice([16, 64, 256]), rng.choice([16, 64, 256])
+    value = argument(shape)
+    earlier = {shape: value}
+    for i in range(ops):
+        old, kind = tensor(shape), rng.choice(["dot", "dot", "add", "tanh", "transpose"])
+        if kind == "dot":
+            weights = shape[1], rng.choice([16, 64, 256])
+            shape = shape[0], weights[1]
+            op = f"dot {value}, {argument(weights)} : ({old}, {tensor(weights)}) -> {tensor(shape)}"
+        elif kind == "add":
+            op = f"add {value}, {earlier[shape] if earlier[shape] != value else argument(shape)} : {old}"
+        elif kind == "transpose":
+            shape = shape[1], shape[0]
+            op = f"transpose {value}, dims = [1, 0] : ({old}) -> {tensor(shape)}"
+        else:
+            op = f"tanh {value} : {old}"
+        value = f"%{i}"
+        earlier.setdefault(shape, value)
+        lines.append(f"{value} = stablehlo.{op}")
+    header = f'sdy.mesh @m = <["x"=2, "y"=2]>\nfunc.func @main({", ".join(arguments)}) -> ({port(shape)}) {{'
+    return "\n".join([header, *lines, f"return {value} : {tensor(shape)}", "}"])
+
+
+def every_strategy(node: Node) -> list[Strategy]:
+    """Each axis goes on a factor, stays pending, or is left idle, in either order."""
+    signature, found = node.signature, {}
+    for rule, axes in itertools.product(
+        signature.rules, itertools.permutations(signature.target.devices.grids[0].axes)
+    ):
+        factors = len(rule.factors)
+        for places in itertools.product(range(factors + 2), repeat=len(axes)):
+            *split, pending, _ = (tuple(a for a, p in zip(axes, places) if p == i) for i in range(factors + 2))
+            for carriers in rule.linear if pending else [()]:
+                found[signature.strategy(rule, tuple(split), tuple(sorted(pending)), carriers)] = None
+    return [strategy for strategy in found if strategy and strategy.work <= node.limit]
+
+
+def edge_price(problem: Problem, edge: Edge) -> float:
+    return problem.signatures.target.planner.routes(edge.type, edge.made, edge.wanted).price
+
+
+def price(problem: Problem) -> float:
+    return sum(edge_price(problem, edge) for edge in problem.edges.values())
+
+
+def optimum(problem: Problem, bound: float) -> float:
+    """Branch and bound over the nodes in order. An edge is priced once its last user has a strategy."""
+    nodes = problem.nodes
+    choices = [every_strategy(node) for node in nodes]
+    settled = [[e for e in problem.edges.values() if e.uses and e.uses[-1][0] is node] for node in nodes]
+
+    def descend(depth: int, spent: float, best: float) -> float:
+        if depth == len(nodes):
+            return spent
+        for strategy in choices[depth]:
+            nodes[depth].strategy = strategy
+            total = spent + sum(edge_price(problem, edge) for edge in dict.fromkeys(settled[depth]))
+            if total < best:
+                best = descend(depth + 1, total, best)
+        return best
+
+    return descend(0, 0.0, bound)
+
+
+def compare(seed: int) -> tuple[float, float, float]:
+    """The prices of the propagated layouts, of the search's, and of the best."""
+    problem = load(random_module(seed)).problems()[0]
+    propagated = price(problem)
+    choose_layouts(problem, reassociate=True, memory_budget=2**60, keep_signature=True)
+    searched = price(problem)
+    return propagated, searched, optimum(problem, searched)
+
+
+def mean_ratios(rows: list[tuple[float, float, float]]) -> tuple[float, float]:
+    """Geometric means over the optimum. One launch is added to each side, as some programs need no traffic."""
+    propagated, searched = (
+        math.prod(((row[i] + 256) / (row[2] + 256)) ** (1 / len(rows)) for row in rows) for i in (0, 1)
+    )
+    return propagated, searched
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--programs", type=int, default=300)
+    rows = [compare(seed) for seed in range(parser.parse_args().programs)]
+    propagated, searched = mean_ratios(rows)
+    print(f"price over the optimum: {propagated:.3f}x propagated, {searched:.3f}x searched")
+    print(
+        f"the search found the optimum in {sum(row[1] <= row[2] * (1 + 1e-9) for row in rows)} of {len(rows)} programs"
+    )
+
+
+if __name__ == "__main__":
+    main()
