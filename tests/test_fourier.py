@@ -9,6 +9,7 @@ from annotated import MESHES, collectives, one_op, random_spec, tensor
 import shardpass
 
 KINDS = ["FFT", "IFFT", "RFFT", "IRFFT"]
+SPLIT_ROWS = '#sdy.sharding_per_value<[<@mesh, [{}, {"a"}, {}]>]>'
 
 
 def transform(mesh, kind, shape, rank, before, after):
@@ -49,4 +50,11 @@ def test_a_lone_dimension_takes_four_steps(kind, mesh, size):
     result = shardpass.partition(source)
     assert "all_gather" not in collectives(result)
     assert result.costs.bytes <= 3.3 * 8 * size / math.prod(mesh)
+    shardpass.verify(source, result)
+
+
+def test_a_transform_that_is_then_gathered_runs_on_the_cpu():
+    source = transform((4,), "FFT", (8, 8, 12), 1, ",a,", ",,")
+    result = shardpass.partition(source.replace("fft_type =", "sdy.sharding = " + SPLIT_ROWS + ", fft_type ="))
+    assert str(result).index("stablehlo.fft") < str(result).index("stablehlo.all_gather")
     shardpass.verify(source, result)

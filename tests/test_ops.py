@@ -144,3 +144,17 @@ def test_a_triangular_solve_splits_its_right_hand_sides(left):
     result = shardpass.partition(source)
     assert collectives(result) == []
     shardpass.verify(source, result)
+
+
+def test_a_dynamic_convolution_with_known_padding_exchanges_halos():
+    signal, kernel = tensor((1, 64, 2)), tensor((3, 2, 2))
+    ports, padding = [(signal, ",a,"), (kernel, ",,")], "dense<1> : tensor<1x2xi64>"
+    attributes = """dimension_numbers = #stablehlo.conv<[b, 0, f]x[0, i, o]->[b, 0, f]>,
+        batch_group_count = 1, feature_group_count = 1"""
+    body = f"""%p = stablehlo.constant {padding}
+        %y0 = "stablehlo.dynamic_conv"(%x0, %x1, %p) {{{attributes}}}
+        : ({signal}, {kernel}, tensor<1x2xi64>) -> {signal}"""
+    result = shardpass.partition(module((4,), ports, ports[:1], body))
+    assert set(collectives(result)) == {"collective_permute"}
+    static = one_op((4,), "stablehlo.convolution", ports, ports[:1], f"{attributes}, padding = {padding}")
+    shardpass.verify(static, result)

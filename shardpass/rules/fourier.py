@@ -60,16 +60,24 @@ def _transform(b: Builder, value: Value, kind: str, dims: Dims, length: int = 0)
     """Transform whole dimensions of a tile. `length` is that of the last one's real side, for an IRFFT."""
     order = [*(d for d in range(value.type.rank) if d not in dims), *dims]
     value = b.transpose(value, order)
-    *leading, last = value.shape
-    # XLA's CPU back end may give a transform with dimensions of size 1 a layout that it cannot run.
-    value = b.reshape(value, [*(size for size in leading if size != 1), last])
-    type, lengths = value.type, [*(size for size in leading[len(order) - len(dims) :] if size != 1), last]
+    type, lengths = value.type, list(value.shape[-len(dims) :])
     if kind == "RFFT":
-        type = Type((*type.shape[:-1], last // 2 + 1), f"complex<{type.element}>")
+        type = Type((*type.shape[:-1], lengths[-1] // 2 + 1), f"complex<{type.element}>")
     elif kind == "IRFFT":
         type, lengths[-1] = Type((*type.shape[:-1], length), _part(type)), length
     value = b.op("fft", (value,), type, fft_type=f"#stablehlo<fft_type {kind}>", fft_length=i64_array(lengths))
-    return b.transpose(b.reshape(value, (*leading, type.shape[-1])), [order.index(d) for d in range(len(order))])
+    return b.transpose(_row_major(b, value), [order.index(d) for d in range(len(order))])
+
+
+def _row_major(b: Builder, value: Value) -> Value:
+    """Pin the order of a transform's result in memory, by ops that copy nothing.
+
+    Otherwise XLA's CPU back end gives the transform the order that a later collective prefers, and cannot run it.
+    """
+    if value.type.rank == 1:
+        return value
+    flat = b.reshape(value, (value.type.size,))
+    return b.reshape(b.op("optimization_barrier", (flat,), flat.type), value.shape)
 
 
 def _part(type: Type) -> str:
