@@ -63,11 +63,17 @@ class Decoder:
                     distinct[id(stated)] = stated
         found = dict.fromkeys(entry for stated in distinct.values() for entry in stated)
         self.annotated = bool(found)
-        size = size or max(map(_devices_needed, found), default=1)
+        self.has_groups = any(isinstance(entry, HloLeaf) and entry.group for entry in found)
+        if size is None:
+            size = max(map(_devices_needed, found), default=1)
+            if not any(map(_fixes_count, found)):
+                size = max([size, *(mesh.size for mesh in meshes.values())])
         shardings = []
         for entry in found:
             with suppress(ShardpassError):
                 shardings.append(_resolve(entry, None, size))
+        if not any(sharding.mesh.size > 1 for sharding in shardings):  # the meshes still name the axes
+            shardings += [Sharding(mesh, ()) for mesh in meshes.values() if mesh.size == size]
         self.devices = Devices(size, shardings, replicas)
 
     def stated(self, attrs: Attrs, key: str = OWN) -> Stated:
@@ -145,10 +151,10 @@ class Decoder:
             annotation = annotation._replace(open=tuple(o or d in dims for d, o in enumerate(annotation.open)))
         return annotation
 
-    def device(self, attrs: Attrs) -> int:
-        """The device that a maximal sharding names; otherwise the first."""
+    def device(self, attrs: Attrs) -> int | None:
+        """The device that a maximal sharding names."""
         named = (_resolve(entry, None, self.devices.size).mesh.sole_device for entry in self.stated(attrs))
-        return next((device for device in named if device is not None), 0)
+        return next((device for device in named if device is not None), None)
 
     def manual_axes(self, attrs: Attrs) -> Axes:
         for entry in (entry for key in _SPELLINGS for entry in self.stated(attrs, key)):
@@ -156,9 +162,12 @@ class Decoder:
             if sharding.manual:
                 return self.devices.axes_of(sharding, sharding.manual)
         # A region without operands and results has no sharding to name its mesh.
-        names = sdy.parse_manual_axes(attrs.text("manual_axes")) if "manual_axes" in attrs else ()
-        named = tuple(axis for axis in self.devices.grids[0].axes if axis.ref.name in names)
-        return named or (self.devices.grids[0].axes if names else ())
+        listed = attrs.text("manual_axes") or frontend(attrs, "manual_axes")
+        names = set(sdy.parse_manual_axes(listed)) if listed else set()
+        if not names:
+            return ()
+        grid = next((grid for grid in self.devices.grids if names <= dict(grid.mesh.axes).keys()), None)
+        return tuple(axis for axis in grid.axes if axis.ref.name in names) if grid else self.devices.grids[0].axes
 
     def groups(self, attrs: Attrs) -> list[int | None]:
         """The `shard_as` or `shard_like` group of each value; the two kinds are numbered apart."""
@@ -170,6 +179,10 @@ def _devices_needed(entry: Sharding | HloLeaf) -> int:
     if isinstance(entry, HloLeaf):
         return entry.device_count or (entry.device or 0) + 1
     return max(entry.mesh.size, (entry.mesh.sole_device or 0) + 1)
+
+
+def _fixes_count(entry: Sharding | HloLeaf) -> bool:
+    return bool(entry.device_count if isinstance(entry, HloLeaf) else entry.mesh.axes)
 
 
 def _resolve(entry: Sharding | HloLeaf, type: Type | None, devices: int) -> Sharding:
@@ -204,6 +217,15 @@ def _why_unsplittable(type: Type) -> str:
     if "?" in type.element or "*" in type.element:
         return f"{type} has dynamic dimensions, so it cannot be split; give static shapes with --argument-shapes"
     return f"a value of type {type} cannot be split; leave it replicated"
+
+
+def with_frontend(attrs: Attrs, more: Attrs) -> Attrs:
+    """The attributes, with those frontend attributes of `more` that they do not set themselves."""
+    entries = {**more.nested(FRONTEND).by_name, **attrs.nested(FRONTEND).by_name}
+    entries.pop("inlineable", None)  # it speaks of a call, not of the ops in it
+    if not entries:
+        return attrs
+    return Attrs({**attrs.by_name, FRONTEND: ir.DictAttr.get(entries, context=next(iter(entries.values())).context)})
 
 
 def is_annotated(attrs: Attrs) -> bool:

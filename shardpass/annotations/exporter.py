@@ -23,9 +23,10 @@ from shardpass.graph.ops import (
     Op,
     Value,
     is_effect,
+    is_placed,
     leaf_ranges,
 )
-from shardpass.layout import Annotation, Layout
+from shardpass.layout import Annotation, Axes, Layout
 from shardpass.notation import hlo, sdy
 from shardpass.sharding import Mesh, Sharding
 
@@ -93,8 +94,8 @@ class _Exporter:
             results = results or ([] if op.info.group is not None else [Value(operands[0].type)])
         elif name in (TO_LOCAL, TO_GLOBAL):
             name, attrs = "stablehlo.custom_call", self._boundary(op)
-        elif is_effect(op) and op.info:
-            attrs = attrs.replace(**{"mhlo.sharding": quoted(f"{{maximal device={op.info}}}")})
+        elif is_effect(op) or is_placed(op):
+            attrs = self._effect(op)
         elif layouts and TUPLES not in attrs and not any(value.type.opaque for value in results):
             settled = [self._settled(layout, None) for layout in layouts]
             if all(settled):
@@ -104,6 +105,21 @@ class _Exporter:
         copy = Op(name, operands, (), attrs, regions, op.loc)
         copy.results = results
         return copy
+
+    def _effect(self, op: Op) -> Attrs:
+        """It says itself where it runs, since it may have no operand that ties it to the manual region around it."""
+        if op.manual:
+            leaves = [self._manual(rank, op.manual) for rank in [value.type.rank for value in op.results] or [0]]
+            spelled = leaves[0] if len(leaves) == 1 else f"{{{', '.join(leaves)}}}"
+        elif op.info is not None:
+            spelled = f"{{maximal device={op.info}}}"
+        else:
+            return op.attrs
+        return op.attrs.replace(**{"mhlo.sharding": quoted(spelled)})
+
+    def _manual(self, rank: int, axes: Axes) -> str:
+        own = tuple(axis for axis in axes if axis.grid is axes[0].grid)
+        return hlo.format(self._devices.sharding(Annotation.closed(Layout.replicated(rank))._replace(manual=own)))
 
     def _constraint(self, constraint: Constraint, layout: Layout | None, operand: Value) -> tuple[str, Attrs]:
         if constraint.group is not None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxlib.mlir import ir
 
+from shardpass.annotations import manual
 from shardpass.annotations.decoder import Decoder, frontend, stripped
 from shardpass.annotations.inliner import Inliner, callee_of
 from shardpass.errors import ShardpassError
@@ -29,23 +30,35 @@ def import_module(
 ) -> Graph:
     attrs, reader = Attrs(dict(module.operation.attributes.items())), Reader()
     symbols = [view.operation for view in module.body.operations]
-    defined = [op for op in symbols if op.name == "func.func" and len(op.regions[0].blocks)]
-    functions = {function.name: function for function in map(reader.function, defined)}
+    functions = {function.name: function for function in map(reader.function, filter(_is_definition, symbols))}
     ports = [port for f in functions.values() for port in (*f.argument_attrs, *f.result_attrs)]
-    every = list(dict.fromkeys((*ports, *reader.op_attrs)))
+    encoded = any(name.startswith(manual.BODY_NAMES) for name in functions)
+    regions = manual.encoded_regions(functions.values()) if encoded else {}
+    # Where HLO has packed the ports of @main into tuples, the module has their shardings.
+    packed = [Attrs(sharding=frontend(attrs, f"tuple_{side}_shardings")) for side in ("args", "results")]
+    every = list(dict.fromkeys((*ports, *packed, *reader.op_attrs, *regions.values())))
     try:
         size, replicas = _device_counts(attrs, num_partitions)
         decoder = Decoder(_meshes(attrs, symbols), every, size, replicas)
     except ShardpassError as error:
         raise error.at(position_of(module.operation.location)) from None
 
-    entries = _entry_points(functions)
+    referred = {ref.value for each in every for ref in each.by_name.get("called_computations", ())} - {"main"}
+    helpers = [function for function in functions.values() if function.name in referred]
+    entries = _entry_points(functions, referred)
     if not entries:
         raise ShardpassError("the module has no function to partition", position_of(module.operation.location))
-    _check_inlined_size(entries, functions)
-    inliner = Inliner(decoder, functions)
-    imported = [inliner.entry(function) for function in entries]
+    _check_inlined_size(entries + helpers, functions)
+    inliner = Inliner(decoder, functions, regions)
+    imported, helpers = list(map(inliner.entry, entries)), list(map(inliner.helper, helpers))
     main = imported[0]
+    sides = (main.argument_annotations, main.body.arguments), (main.result_annotations, main.body.results)
+    for stated, (own_ports, values) in zip(packed, sides):
+        try:
+            listed = decoder.port_annotations(stated, [value.type for value in values])
+        except ShardpassError as error:
+            raise error.at(position_of(module.operation.location)) from None
+        own_ports[:] = [new or old for new, old in zip(listed, own_ports)]
     _close_ports(main.argument_annotations, main.body.arguments, main.nesting[0], open_arguments, "arguments")
     _close_ports(main.result_annotations, main.body.results, main.nesting[1], open_results, "results")
 
@@ -53,8 +66,23 @@ def import_module(
     annotated = decoder.annotated or inliner.met_annotation or any(op.name == "sdy.mesh" for op in symbols)
     own = stripped(attrs) if annotated else attrs
     own = own.replace(**{"mhlo.num_partitions": f"{decoder.devices.size} : i32"})
-    others = _carried_over(symbols, functions, entries, every)
-    return Graph(module, own, decoder.devices, imported, others, 1 + max(channels, default=0), annotated)
+    others = [op for op in symbols if op.name != "sdy.mesh" and not _is_definition(op)]
+    for op in others:
+        _strip_declaration(op)
+    return Graph(module, own, decoder.devices, imported, others, helpers, 1 + max(channels, default=0), annotated)
+
+
+def _is_definition(op: Any) -> bool:
+    return bool(op.name == "func.func" and len(op.regions[0].blocks))
+
+
+def _strip_declaration(op: Any) -> None:
+    """A function without a body is called on whole values, whatever its ports say."""
+    for key in ("arg_attrs", "res_attrs"):
+        if op.name == "func.func" and key in op.attributes:
+            ports = (stripped(Attrs({entry.name: entry.attr for entry in port})) for port in op.attributes[key])
+            with op.context:
+                op.attributes[key] = ir.ArrayAttr.get([ir.DictAttr.get(port.by_name) for port in ports])
 
 
 def _transfer_channel(attrs: Attrs) -> tuple[int, ...]:
@@ -87,18 +115,19 @@ def _meshes(attrs: Attrs, symbols: list[Any]) -> dict[str, Mesh]:
     return meshes
 
 
-def _entry_points(functions: Mapping[str, Function]) -> list[Function]:
+def _entry_points(functions: Mapping[str, Function], helpers: set[str]) -> list[Function]:
     """The public functions, `@main` first. Without any, those that nothing calls."""
+    candidates = [f for f in functions.values() if f.name not in helpers and not f.name.startswith(manual.BODY_NAMES)]
     public = [
         function
-        for function in functions.values()
+        for function in candidates
         if function.name == "main"
         or (function.attrs.string("sym_visibility") != "private" and "sdy.func_manual_axes" not in function.attrs)
     ]
     if len(public) == 1:
         return public
     called = {callee_of(op) for function in functions.values() for op in _all_ops(function.body)}
-    entries = public or [function for function in functions.values() if function.name not in called]
+    entries = public or [function for function in candidates if function.name not in called] or candidates
     return sorted(entries, key=lambda function: (function.name != "main", function.name in called))
 
 
@@ -123,7 +152,7 @@ def _check_inlined_size(entries: list[Function], functions: Mapping[str, Functio
                     cycle = " -> ".join(f"@{each}" for each in (*stack[stack.index(name) :], name))
                     message = f"recursive call ({cycle}); write the recursion as a stablehlo.while loop"
                     raise ShardpassError(message, position_of(op.loc))
-                total += sizes.get(name) or size_of(functions[name])
+                total += sizes[name] if name in sizes else size_of(functions[name])
         sizes[stack.pop()] = total
         return total
 
@@ -150,21 +179,3 @@ def _close_ports(
         if not is_open:
             stated = annotations[i] or Annotation.unconstrained(value.type.rank)
             annotations[i] = stated._replace(open=(False,) * value.type.rank)
-
-
-def _carried_over(
-    symbols: list[Any], functions: Mapping[str, Function], entries: list[Function], every: list[Attrs]
-) -> list[Any]:
-    """Declarations, symbols that we do not know, and the functions that custom calls refer to."""
-    pending = [ref.value for attrs in every for ref in attrs.by_name.get("called_computations", ())]
-    needed: set[str] = set()
-    while pending:
-        if (name := pending.pop()) in functions and name not in needed:
-            needed.add(name)
-            pending += filter(None, map(callee_of, _all_ops(functions[name].body)))
-    dropped = (functions.keys() - needed) | {function.name for function in entries}
-    return [
-        op
-        for op in symbols
-        if op.name != "sdy.mesh" and not (op.name == "func.func" and op.attributes["sym_name"].value in dropped)
-    ]

@@ -9,7 +9,16 @@ from typing import Any
 from jaxlib.mlir import ir
 
 from shardpass.annotations import manual
-from shardpass.annotations.decoder import INPUTS, OUTPUTS, Decoder, frontend, is_annotated, stripped
+from shardpass.annotations.decoder import (
+    FRONTEND,
+    INPUTS,
+    OUTPUTS,
+    Decoder,
+    frontend,
+    is_annotated,
+    stripped,
+    with_frontend,
+)
 from shardpass.errors import ShardpassError
 from shardpass.graph.attrs import NO_ATTRS, Attrs
 from shardpass.graph.ops import (
@@ -52,6 +61,7 @@ class _Frame:
     manual: Axes = ()
     caller: Any = None  # the location of the inlined call
     scalar: bool = False  # in a scalar body annotations mean nothing
+    inherited: Attrs | None = None  # the inlined calls' frontend attributes, which go to each op in them
 
 
 def callee_of(op: Op) -> str | None:
@@ -59,9 +69,41 @@ def callee_of(op: Op) -> str | None:
     return key and op.attrs.string(key)
 
 
+def _check_marker(op: Op) -> None:
+    """MLIR's verifier accepts any types on a custom call, also on one that only marks a sharding."""
+    target = op.attrs.string("call_target_name")
+    given, made = [value.type for value in op.operands], [value.type for value in op.results]
+    if target.endswith("ShardingGroup"):
+        fits, rule = len(given) == 1 and made in ([], given), "take one operand"
+    elif target.endswith("Shape"):
+        fits = [type.element for type in given] == [type.element for type in made]
+        fits, rule = fits and (len(given) == 1 or not target.startswith("SPMD")), "change nothing but a shape"
+    else:
+        fits, rule = given == made, "return the types that it is given"
+    if not fits:
+        spelled = (", ".join(map(str, side)) for side in (given, made))
+        raise ShardpassError("@{} must {}, but its type is ({}) -> ({})".format(target, rule, *spelled))
+
+
+def _shell(source: Function) -> Function:
+    """The function without its ops and annotations."""
+    return replace(
+        source,
+        body=Block([Value(argument.type) for argument in source.body.arguments], terminator="func.return"),
+        attrs=stripped(source.attrs),
+        argument_attrs=list(map(stripped, source.argument_attrs)),
+        result_attrs=list(map(stripped, source.result_attrs)),
+    )
+
+
 class Inliner:
-    def __init__(self, decoder: Decoder, functions: Mapping[str, Function]) -> None:
-        self._decoder, self._functions = decoder, functions
+    """`regions` has what is stated of the manual regions that are spelled as calls."""
+
+    def __init__(self, decoder: Decoder, functions: Mapping[str, Function], regions: Mapping[Op, Attrs]) -> None:
+        self._decoder, self._functions, self._regions = decoder, functions, regions
+        self._callee_ports: dict[str, tuple[list[Annotation | None], list[Annotation | None]]] = {}
+        self._inheriting: dict[tuple[Attrs, Attrs], Attrs] = {}
+        self._rebound: list[tuple[dict[Value, Value], Value, Value]] = []
         self._stripped: dict[Attrs, Attrs | None] = {}
         self._bodies: dict[tuple[object, ...], Block] = {}
         self._stated: dict[Value, Annotation] = {}
@@ -92,15 +134,15 @@ class Inliner:
         }
 
     def entry(self, source: Function) -> Function:
-        body = Block([Value(argument.type) for argument in source.body.arguments], terminator="func.return")
-        function = replace(source, body=body, attrs=stripped(source.attrs))
-        function.argument_attrs = list(map(stripped, source.argument_attrs))
-        function.result_attrs = list(map(stripped, source.result_attrs))
+        function = _shell(source)
+        body = function.body
         function.argument_annotations, function.result_annotations = self._ports(source)
         self._stated = {v: a for v, a in zip(body.arguments, function.argument_annotations) if a is not None}
         self._explicit, self._has_flat_regions = [], any(a and a.manual for a in function.annotations)
-        body.results = self._run(source.body, body.arguments, _Frame(body.ops, {}))
-        for i, value in enumerate(body.results):
+        body.results = self._run_function(source, body.arguments, _Frame(body.ops, {}))
+        for i, value in enumerate(body.results if self._result_marks else ()):
+            while value not in self._result_marks and value.op is not None and value.op.name == CONSTRAINT:
+                value = value.op.operands[0]  # the tuple that holds the results may have a sharding too
             if value in self._result_marks and value in self._stated:
                 body.results[i], marked = self._result_marks[value], self._stated[value]
                 own = function.result_annotations[i]
@@ -113,6 +155,13 @@ class Inliner:
             for op in self._explicit:
                 if op.result not in used:  # without users it binds its operand
                     op.results, op.info = [], op.info._replace(binds_operand=True)
+        return function
+
+    def helper(self, source: Function) -> Function:
+        """A function that a custom call refers to, such as a comparator. Like a scalar body, it is never split."""
+        function = _shell(source)
+        body = function.body
+        body.results = self._run(source.body, body.arguments, _Frame(body.ops, {}, scalar=True))
         return function
 
     def _ports(self, function: Function) -> tuple[list[Annotation | None], list[Annotation | None]]:
@@ -141,11 +190,22 @@ class Inliner:
                 f"@{op.attrs.string('call_target_name')}" if name == "stablehlo.custom_call" else name
             )
             try:
+                if handler and name == "stablehlo.custom_call":
+                    _check_marker(op)
                 results = (handler or self._plain)(op, [values[operand] for operand in op.operands], frame)
             except ShardpassError as error:
                 raise error.at(position_of(op.loc)) from None
             values.update(zip(op.results, results))
         return [values[result] for result in block.results]
+
+    def _run_function(self, function: Function, arguments: Sequence[Value], frame: _Frame) -> list[Value]:
+        results = self._run(function.body, arguments, frame)
+        if self._decoder.has_groups:
+            sides = zip((function.argument_attrs, function.result_attrs), function.nesting, (arguments, results))
+            for ports, nesting, values in sides:
+                for attrs, leaves in zip(ports, leaf_ranges(nesting)):
+                    self._join_all(values[leaves], attrs, frame)
+        return results
 
     def _plain(self, op: Op, operands: list[Value], frame: _Frame) -> Sequence[Value]:
         attrs, name = op.attrs, "stablehlo.constant" if op.name == "sdy.constant" else op.name
@@ -154,26 +214,35 @@ class Inliner:
         bare = self._stripped[attrs]
         loc = op.loc if frame.caller is None else self._loc(op, frame)
         copy = Op(name, operands, [value.type for value in op.results], bare or attrs, (), loc, frame.manual)
+        if frame.inherited is not None:
+            copy.attrs = self._inherit(copy.attrs, frame.inherited)
         if op.regions:
             self._copy_regions(op, copy, frame)
         frame.ops.append(copy)
         if bare is None and name == op.name:
             return copy.results
-        self.met_annotation |= name != op.name or copy.attrs is not attrs or SHARDING_RULE in attrs
-        if is_effect(copy) and SHARDING_RULE not in copy.attrs:
+        self.met_annotation |= name != op.name or bare is not attrs or SHARDING_RULE in attrs
+        if (is_effect(copy) or name == "stablehlo.custom_call") and SHARDING_RULE not in copy.attrs:
             copy.info = self._decoder.device(attrs)
             copy.manual = manual.joined(copy.manual, self._decoder.manual_axes(attrs))
         return self._copy(op, copy.results, frame)
+
+    def _inherit(self, attrs: Attrs, inherited: Attrs) -> Attrs:
+        if (attrs, inherited) not in self._inheriting:
+            self._inheriting[attrs, inherited] = with_frontend(attrs, inherited)
+        return self._inheriting[attrs, inherited]
 
     def _copy_regions(self, op: Op, copy: Op, frame: _Frame) -> None:
         regions = []
         for source in op.regions:
             block = Block([Value(argument.type) for argument in source.arguments], terminator=source.terminator)
             scalar = frame.scalar or op.name not in CONTROL_FLOW
-            inner = _Frame(block.ops, frame.values, frame.manual, frame.caller, scalar)
-            if not scalar and any(not each.results for each in source.ops):
-                inner.values = dict(frame.values)  # a group rebinds its operand, but only inside this region
+            inherited, rebound = None if scalar else frame.inherited, len(self._rebound)
+            inner = _Frame(block.ops, frame.values, frame.manual, frame.caller, scalar, inherited)
             block.results = self._run(source, block.arguments, inner)
+            while len(self._rebound) > rebound:  # a group rebinds its operand, but only inside this region
+                values, key, before = self._rebound.pop()
+                values[key] = before
             regions.append(block)
         copy.regions = tuple(regions)
         if op.name not in CONTROL_FLOW:
@@ -234,9 +303,8 @@ class Inliner:
         """Apply the op's own shardings to these values."""
         annotations = self._decoder.annotations(op.attrs, [value.type for value in values])
         results = self._constrain_all(values, annotations, op, frame, **how)
-        for value, group in zip(results, self._decoder.groups(op.attrs)):
-            if group is not None:
-                self._join(value, group, frame)
+        if self._decoder.has_groups:
+            self._join_all(results, op.attrs, frame)
         return results
 
     def _copy(self, op: Op, operands: Sequence[Value], frame: _Frame) -> Sequence[Value]:
@@ -244,7 +312,7 @@ class Inliner:
 
     def _constraint(self, op: Op, operands: list[Value], frame: _Frame) -> Sequence[Value]:
         results = self._annotate(op, operands, frame)
-        if len(results) == 1 and results[0] is not operands[0] and results[0].op is not None:
+        if len(results) == 1 == len(operands) and results[0] is not operands[0] and results[0].op is not None:
             self._explicit.append(results[0].op)
         return results
 
@@ -263,13 +331,19 @@ class Inliner:
         # XLA's pair of barriers: nothing flows out of the operand of one, or into the operand of the other.
         forward, backward = forward or op.title.endswith("BarrierTo"), backward or op.title.endswith("BarrierFrom")
         barred = [self._constrain(value, Constraint(None, forward, backward), op, frame) for value in operands]
-        return self._copy(op, barred, frame) if "sdy.sharding" in op.attrs else barred
+        return self._copy(op, barred, frame)
 
     def _group(self, op: Op, operands: list[Value], frame: _Frame) -> Sequence[Value]:
         spelled = op.attrs.text("group_id") or frontend(op.attrs, "sharding_group_id")
+        self._rebound.append((frame.values, op.operands[0], operands[0]))
         member = frame.values[op.operands[0]] = self._constrain(operands[0], Constraint(), op, frame)
         self._join(member, Attrs(id=spelled).integer("id"), frame)
         return [member] * len(op.results)
+
+    def _join_all(self, values: Sequence[Value], attrs: Attrs, frame: _Frame) -> None:
+        for value, group in zip(values, self._decoder.groups(attrs)):
+            if group is not None:
+                self._join(value, group, frame)
 
     @staticmethod
     def _join(value: Value, group: int, frame: _Frame) -> None:
@@ -283,9 +357,19 @@ class Inliner:
         if name not in self._functions:  # declared only
             return self._plain(op, operands, frame)
         callee = self._functions[name]
-        inputs, outputs = self._ports(callee)
-        inner = _Frame(frame.ops, {}, frame.manual, self._loc(op, frame), frame.scalar)
-        results = self._run(callee.body, self._constrain_all(operands, inputs, op, frame), inner)
+        if name not in self._callee_ports:
+            self._callee_ports[name] = self._ports(callee)
+        inputs, outputs = self._callee_ports[name]
+        inner = _Frame(frame.ops, {}, frame.manual, self._loc(op, frame), frame.scalar, frame.inherited)
+        if FRONTEND in op.attrs and not frame.scalar:
+            own = with_frontend(stripped(op.attrs), frame.inherited or NO_ATTRS)
+            inner.inherited = own if FRONTEND in own else None
+        if op in self._regions:
+            stated = self._regions[op]
+            named = frontend(stated, "manual_axes")
+            axes = self._decoder.manual_axes(stated) if named else self._decoder.devices.free_axes(frame.manual)
+            inner.manual = manual.joined(frame.manual, axes)
+        results = self._run_function(callee, self._constrain_all(operands, inputs, op, frame), inner)
         return self._copy(op, self._constrain_all(results, outputs, op, frame), frame)
 
     def _named_computation(self, op: Op, operands: list[Value], frame: _Frame) -> Sequence[Value]:
@@ -294,7 +378,7 @@ class Inliner:
         return self._constrain_all(results, outputs, op, frame)
 
     def _side(self, op: Op, values: Sequence[Value], key: str) -> list[Annotation | None]:
-        return self._decoder.annotations(op.attrs, [value.type for value in values], key)
+        return self._decoder.annotations(self._regions.get(op, op.attrs), [value.type for value in values], key)
 
     # Manual regions
 
@@ -340,19 +424,21 @@ class Inliner:
         return outside._replace(manual=tuple(axis for axis in axes if axis not in outside.manual))
 
     def _enter(self, value: Value, local: Type, annotation: Annotation | None, op: Op, frame: _Frame) -> Value:
-        if local.opaque:
+        if local.opaque or (frame.scalar and local is value.type):
             return value
         whole, boundary = self._edge(annotation, value.type, local, frame)
         return self._cross(TO_LOCAL, self._constrain(value, whole, op, frame), local, boundary, op, frame)
 
     def _leave(self, value: Value, type: Type, annotation: Annotation | None, op: Op, frame: _Frame) -> Value:
-        if type.opaque:
+        if type.opaque or (frame.scalar and type is value.type):
             return value
         whole, boundary = self._edge(annotation, type, value.type, frame)
         return self._constrain(self._cross(TO_GLOBAL, value, type, boundary, op, frame), whole, op, frame)
 
     @staticmethod
     def _edge(annotation: Annotation | None, whole: Type, local: Type, frame: _Frame) -> tuple[Constraint, Boundary]:
+        if frame.scalar:
+            raise ShardpassError("a manual region cannot split a value inside a reducer or a called computation")
         if annotation is None:
             raise ShardpassError("the edge of a manual region needs a sharding for each value")
         cut = manual.boundary_layout(annotation, whole, local)

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from shardpass.annotations.decoder import with_frontend
 from shardpass.errors import ShardpassError
+from shardpass.graph.attrs import Attrs
 from shardpass.graph.ops import (
+    COLLECTIVES,
     CONSTRAINT,
     CONTROL_FLOW,
     TO_GLOBAL,
@@ -19,6 +22,35 @@ from shardpass.graph.ops import (
 )
 from shardpass.graph.types import Type
 from shardpass.layout import Annotation, Axes, Axis, Layout, count, dividing_prefix
+from shardpass.locations import position_of
+
+BODY_NAMES = ("xla.sdy.manual_computation_body", "xla.sdy.inlinable_manual_computation_body")
+_ENTRY, _EXIT = "xla.sdy.GlobalToLocalShape", "xla.sdy.LocalToGlobalShape"
+# Their results may differ between devices even if their operands are constants.
+_VARYING = COLLECTIVES | CONTROL_FLOW | {TO_LOCAL, TO_GLOBAL, CONSTRAINT, "stablehlo.partition_id"}
+
+
+def encoded_regions(functions: Iterable[Function]) -> dict[Op, Attrs]:
+    """What is stated of each manual region that is spelled as a call between two custom calls, for all three ops.
+
+    XLA's releases differ in which of them has which frontend attribute.
+    """
+    members: dict[Op, list[Op]] = {}
+    for op in (op for function in functions for op in walk(function.body)):
+        source = op.operands[0].op if op.operands else None
+        while source is not None and source.name == "mhlo.copy" and source.operands:
+            source = source.operands[0].op
+        if op.name == "func.call" and op.attrs.string("callee").startswith(BODY_NAMES):
+            members[op] = [op, source] if source and source.attrs.string("call_target_name") == _ENTRY else [op]
+        elif source is not None and source in members and op.attrs.string("call_target_name") == _EXIT:
+            members[source].append(op)
+    stated: dict[Op, Attrs] = {}
+    for ops in members.values():
+        attrs = Attrs()
+        for op in ops:
+            attrs = with_frontend(attrs, op.attrs)
+        stated.update(dict.fromkeys(ops, attrs))
+    return stated
 
 
 def boundary_layout(annotation: Annotation, whole: Type, local: Type) -> Layout:
@@ -40,7 +72,8 @@ def boundary_layout(annotation: Annotation, whole: Type, local: Type) -> Layout:
 def mark_scopes(function: Function) -> None:
     """Work out the manual axes of ops in regions that are marked only at their edges, as XLA's are.
 
-    Values that ops connect without crossing an edge share a scope. Constants connect nothing: they suit any scope.
+    Values that ops connect without crossing an edge share a scope. Constants connect nothing, as they suit any scope;
+    nor do tokens, which pass the edges as they are.
     """
     ops = list(walk(function.body))
     leader: dict[Value, Value] = {}
@@ -56,11 +89,10 @@ def mark_scopes(function: Function) -> None:
         values = [*op.operands, *op.results]
         if op.name in CONTROL_FLOW:
             values += [value for region in op.regions for value in (*region.arguments, *region.results)]
-        return [value for value in values if value not in constant]
+        return [value for value in values if value not in constant and not value.type.opaque]
 
     for op in ops:
-        varies = op.name in (TO_LOCAL, TO_GLOBAL, CONSTRAINT, "stablehlo.partition_id") or op.name in CONTROL_FLOW
-        if not varies and is_pure(op) and constant.issuperset(op.operands):
+        if op.name not in _VARYING and is_pure(op) and constant.issuperset(op.operands):
             constant.update(op.results)
         elif op.name not in (TO_LOCAL, TO_GLOBAL):
             values = connected(op)
@@ -73,8 +105,9 @@ def mark_scopes(function: Function) -> None:
         return set() if value in constant else scopes.setdefault(find(value), set())
 
     ports = zip((*function.body.arguments, *function.body.results), function.annotations)
-    marked = [(op.result, op.info.annotation) for op in ops if op.name == CONSTRAINT and op.results]
-    for value, annotation in (*ports, *marked):
+    marked = [(value, annotation, function.loc) for value, annotation in ports if annotation]
+    marked += [(op.result, op.info.annotation, op.loc) for op in ops if op.name == CONSTRAINT and op.results]
+    for value, annotation, _ in marked:
         if annotation is not None:
             scope(value).update(annotation.manual)
     edges = [(op, op.operands[0], op.result) for op in ops if op.name == TO_LOCAL]
@@ -87,6 +120,20 @@ def mark_scopes(function: Function) -> None:
             if inside not in constant and not axes <= scope(inside):
                 scope(inside).update(axes)
                 growing = True
+    for value, annotation, loc in marked:
+        if annotation and not scope(value).isdisjoint((*annotation.layout.axes, *annotation.layout.partial)):
+            raise ShardpassError(
+                f"a per-device value of type {value.type} meets one that is split over the same devices; "
+                "global values enter manual code by @SPMDFullToShardShape and leave it by @SPMDShardToFullShape",
+                position_of(loc),
+            )
+    for values, stated in (
+        (function.body.arguments, function.argument_annotations),
+        (function.body.results, function.result_annotations),
+    ):
+        for i, value in enumerate(values):
+            if stated[i] is None and scope(value):
+                stated[i] = Annotation.unconstrained(value.type.rank)._replace(manual=joined(scope(value), ()))
 
     for op in ops:
         if op.name not in (TO_LOCAL, TO_GLOBAL) and (values := connected(op)):

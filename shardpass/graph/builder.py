@@ -60,13 +60,15 @@ class Builder:
     # Constants
 
     def constant(self, number: Scalar, type: Type = INDEX) -> Value:
-        """A tensor filled with one number. For a quantised type, the number is the stored one."""
+        """A tensor filled with one number. For a quantised type an integer is the stored one, and 0.0 the real zero."""
         scalar = type.with_shape(())
         if type.is_complex:  # the bindings cannot make a complex literal
             part = Type((), type.element[len("complex<") : -1])
             parts = self.constant(number, part), self.constant(number if number == 0 else 0, part)
             return self.broadcast(self.op("complex", parts, scalar), type.shape, ())
         stored = Type((), _storage(type.element)) if type.is_quantized else scalar
+        if type.is_quantized and isinstance(number, float) and not number:
+            number = int(type.element[:-1].rpartition(",")[2].partition(":")[2] or 0)
         value = self.op("constant", (), scalar, value=f"dense<{stored.literal(number)}> : {stored}")
         return self.broadcast(value, type.shape, ())
 

@@ -22,6 +22,7 @@ class Graph:
     devices: Devices
     functions: list[Function]
     others: list[Any]  # symbols of `source` that are carried over as they are
+    helpers: list[Function]  # those that custom calls refer to
     first_channel: int = 1  # above the channels of the program's sends and receives
     annotated: bool = True
     verbatim: bool = False  # write the functions as they are in `source`
@@ -35,7 +36,7 @@ def write(graph: Graph, meshes: tuple[Attrs, ...] = ()) -> ir.Module:
         ip = ir.InsertionPoint(module.body)
         for mesh in meshes:
             ir.Operation.create("sdy.mesh", attributes=writer.attributes(mesh), ip=ip)
-        for function in () if graph.verbatim else graph.functions:
+        for function in () if graph.verbatim else graph.functions + graph.helpers:
             writer.function(function, ip)
         for op in graph.source.body.operations if graph.verbatim else graph.others:
             op.clone(ip)

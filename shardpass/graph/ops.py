@@ -181,6 +181,11 @@ def is_effect(op: Op) -> bool:
     return op.name in _EFFECTS or ("has_side_effect" in op.attrs.by_name and op.attrs.flag("has_side_effect"))
 
 
+def is_placed(op: Op) -> bool:
+    """Whether it is a custom call with a maximal sharding, such as a pure callback. Only that device may run it."""
+    return op.name == "stablehlo.custom_call" and isinstance(op.info, int)
+
+
 def is_pure(op: Op) -> bool:
     if op.name in CONTROL_FLOW:
         return all(is_pure(inner) for region in op.regions for inner in region.ops)

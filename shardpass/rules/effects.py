@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from shardpass.errors import ShardpassError
 from shardpass.graph.builder import Builder
 from shardpass.graph.ops import Op, Value
 from shardpass.graph.types import TOKEN
+from shardpass.locations import position_of
 from shardpass.rules.registry import replicated, rule
 from shardpass.rules.rule import Rule
 from shardpass.rules.site import Site
@@ -24,6 +26,11 @@ def _lower(site: Site) -> Sequence[Value]:
     axes = b.target.devices.free_axes(op.manual)
     if not axes:
         return site.same()
+    for type in site.types:
+        if type.opaque and type is not TOKEN:
+            hint = "; give static shapes with --argument-shapes" if "?" in type.element else ""
+            message = f"{op.title} runs on one device, which cannot hand a result of type {type} to the others{hint}"
+            raise ShardpassError(message, position_of(op.loc))
     chosen = b.is_first(axes) if op.manual else b.compare("EQ", b.device_id(), op.info or 0)
     tokens = [value for value in site.operands if value.type is TOKEN]
 

@@ -7,7 +7,7 @@ import importlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-from shardpass.graph.ops import CAPTURED, Op, is_effect
+from shardpass.graph.ops import CAPTURED, Op, is_effect, is_placed
 from shardpass.graph.simplify import Rewrite
 from shardpass.rules.rule import Dim, Rule, Whole
 
@@ -104,7 +104,7 @@ def rule_for(op: Op) -> Rule:
         value.type.opaque and value.type.element.startswith("tensor") for value in (*op.operands, *op.results)
     )
     made = entry.make(op) if entry and not dynamic and CAPTURED not in op.attrs else None
-    return made or (run_once(op) if is_effect(op) else replicated(op))
+    return made or (run_once(op) if is_effect(op) or is_placed(op) else replicated(op))
 
 
 def replicated(op: Op) -> Rule:
