@@ -247,3 +247,10 @@ def test_chlo_scan(step, split, backwards):
     ports = [((12, 20), "i32", split), carry]
     result = checked(one_op("chlo.scan", ports, ports, f"dimension = 1, is_reverse = {backwards}, {segments}", region))
     assert result.costs.bytes <= (6 * 4 * 4 if step == "add" else 0)
+
+
+def test_a_halo_of_very_many_tiles_is_gathered(monkeypatch):
+    monkeypatch.setitem(MESH, "x", 32)
+    attributes, split = "padding = dense<[[99, 99]]> : tensor<1x2xi64>, rhs_dilation = array<i64: 99>, ", {1: "xy"}
+    source = convolution(((1, 384, 256), split), ((3, 256, 1), {}), ((1, 384, 1), split), attributes)
+    assert shardpass.partition(source, optimize=0).costs.collectives <= 2

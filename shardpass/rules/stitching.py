@@ -6,6 +6,7 @@ Each is a *stitch*: boxes of its operands, laid over one another. Stitches compo
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -191,7 +192,19 @@ def _fetch(
     def apart(inner: DeviceBuilder, tile: Value) -> list[Value]:
         return [fetch(inner, tile, shape, held, [request])[0] for request in requests]
 
-    return b.cheapest([value], together, apart) if len(requests) > 1 and len(requests[0]) > 1 else together(b, value)
+    def by_direction(inner: DeviceBuilder, tile: Value) -> list[Value]:
+        """The arms of a star-shaped stencil need no corners."""
+        arms = defaultdict(list)
+        for i, request in enumerate(requests):
+            arms[tuple(read.run.start == read.run.source for read in request.values())].append(i)
+        windows: dict[int, Value] = {}
+        for arm in arms.values():
+            windows.update(zip(arm, fetch(inner, tile, shape, held, [requests[i] for i in arm])))
+        return [windows[i] for i in range(len(requests))]
+
+    if len(requests) == 1 or len(requests[0]) <= 1:
+        return together(b, value)
+    return b.cheapest([value], by_direction, together, apart)
 
 
 def _unsplit(site: Site, boxes: Sequence[Box]) -> Sequence[Value]:

@@ -11,9 +11,13 @@ from shardpass.graph.ops import Value
 from shardpass.graph.types import Scalar
 from shardpass.layout import Axes, count, tile_size
 from shardpass.planning.shift import Run
+from shardpass.rules.rule import InfeasibleError
 from shardpass.rules.site import Site
 from shardpass.spmd.builder import DeviceBuilder
 from shardpass.spmd.shifting import Read, fetch, overlay, slide
+
+# A halo takes a round for each tile that it spans. Beyond so many, the operand is gathered instead.
+_MAX_TILES = 32
 
 
 class Window(NamedTuple):
@@ -112,7 +116,11 @@ def _halo(window: Window, outputs: int, read: Read) -> Halo:
 def with_halos(site: Site, index: int, value: Value, halos: Mapping[int, Halo], fill: Value | Scalar) -> Value:
     """The tile of an operand, as the halos' windows need it. Off the operand's ends it is `fill`."""
     b, request = site.b, {dim: halo.read for dim, halo in halos.items()}
-    (window,) = fetch(b, value, site.op.operands[index].shape, site.operand_layouts[index].dims, [request])
+    held = site.operand_layouts[index].dims
+    for dim, read in request.items():
+        if held[dim] and any(need and need[1] - need[0] > _MAX_TILES * value.shape[dim] for need in read.needs()):
+            raise InfeasibleError
+    (window,) = fetch(b, value, site.op.operands[index].shape, held, [request])
     return overlay(b, window, request, fill)
 
 

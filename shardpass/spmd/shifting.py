@@ -193,14 +193,27 @@ def slide(b: DeviceBuilder, value: Value, dim: int, axes: Axes, starts: Sequence
     """`length` positions from each shard's own start on. Outside the value, and for a start of None, it is garbage."""
     known = [start for start in starts if start is not None] or [0]
     low, high = min(known), max(known)
-    reach = b.window(value, dim, low, high - low + length) if low == high or low < 0 else value
     if low == high:
-        return reach
+        return _cut(b, value, dim, low, length)
+    reach = b.window(value, dim, low, high - low + length) if low < 0 else value
     if low >= 0:
         low, reach = 0, b.window(value, dim, 0, max(value.shape[dim], high + length))
     start = b.lookup(axes, [None if start is None else start - low for start in starts])
     assert isinstance(start, Value)
     return b.dynamic_slice(reach, {dim: start}, value.type.with_dim(dim, length).shape)
+
+
+def _cut(b: DeviceBuilder, value: Value, dim: int, start: int, length: int) -> Value:
+    """A static window. That of a pool is joined from the pool's parts, so that the pool need never be stored."""
+    op, inside = value.op, 0 <= start < start + length <= value.shape[dim]
+    if not inside or op is None or op.name != "stablehlo.concatenate" or op.attrs.integer("dimension") != dim:
+        return b.window(value, dim, start, length)
+    pieces = []
+    for part in op.operands:
+        if kept := range(max(start, 0), min(start + length, part.shape[dim])):
+            pieces.append(b.slice(part, {dim: kept}))
+        start -= part.shape[dim]
+    return b.concatenate(pieces, dim)
 
 
 def _needs(reads: Sequence[Read]) -> list[list[Interval]]:
