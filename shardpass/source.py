@@ -191,7 +191,7 @@ def _parse_text(text: str, name: str) -> ir.Module:
             return _adopt(ir.Operation.parse(text, source_name=name, context=context))
         return _name_locations(ir.Module.parse(text, context=context), name)
     except ir.MLIRError as failure:
-        raise _explain(error_from(failure), text, name) from None
+        raise _explain(_restated(failure, text), text, name) from None
     except UnicodeDecodeError:  # MLIR's message quotes a string that is not UTF-8
         raise ShardpassError("the module is not valid MLIR, near a string that holds binary data") from None
 
@@ -225,6 +225,14 @@ def _name_locations(module: ir.Module, name: str) -> ir.Module:
 
     module.operation.walk(visit)
     return module
+
+
+def _restated(failure: ir.MLIRError, text: str) -> ShardpassError:
+    from shardpass.annotations.teaching import restated
+
+    error = error_from(failure)
+    op = "".join(note.message for diagnostic in failure.error_diagnostics[:1] for note in diagnostic.notes[:1])
+    return ShardpassError(restated(error.message, op, text) or error.message, error.position)
 
 
 def _explain(error: ShardpassError, text: str, name: str) -> ShardpassError:

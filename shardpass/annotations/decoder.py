@@ -13,14 +13,13 @@ from jaxlib.mlir import ir
 from shardpass.devices import UNNAMED, Devices
 from shardpass.errors import ShardpassError
 from shardpass.graph.attrs import Attrs
-from shardpass.graph.ops import SHARDING_RULE
+from shardpass.graph.ops import FRONTEND, SHARDING_RULE
 from shardpass.graph.types import Type
 from shardpass.layout import Annotation, Axes
 from shardpass.notation import hlo, sdy
 from shardpass.notation.leaf import HloLeaf
 from shardpass.sharding import Mesh, Sharding
 
-FRONTEND = "mhlo.frontend_attributes"
 # Keys under which an attribute dictionary may state shardings. With `xla.sdy.` before it, each is a frontend key too.
 OWN, INPUTS, OUTPUTS = "sharding", "in_shardings", "out_shardings"
 _SPELLINGS = {OWN: ("sdy.sharding", "sharding", "out_sharding"), INPUTS: (INPUTS,), OUTPUTS: (OUTPUTS,)}
@@ -115,33 +114,39 @@ class Decoder:
         shardings = tuple(s if s.mesh.axes or not names else replace(s, mesh=common) for s in shardings)
         return tuple(replace(s, manual=tuple(map(s.mesh.axis, names))) for s in shardings)
 
-    def annotations(self, attrs: Attrs, types: Sequence[Type], key: str = OWN) -> list[Annotation | None]:
+    def annotations(
+        self, attrs: Attrs, types: Sequence[Type], key: str = OWN, is_port: bool = False
+    ) -> list[Annotation | None]:
         """What the attributes ask of each of these values."""
-        stated = self.stated(attrs, key)
-        memo = (id(stated), attrs.by_name.get("backend_config"), *types)  # `_stated` keeps every tuple alive
+        try:
+            stated = self.stated(attrs, key)
+        except ShardpassError as error:
+            raise about(error, types) from None
+        memo = (id(stated), is_port, attrs.by_name.get("backend_config"), *types)  # `_stated` keeps every tuple alive
         if memo not in self._fitted:
             if len(stated) == 1:
                 stated *= len(types)
             if stated and types and len(stated) != len(types):
                 raise ShardpassError(f"there are {len(stated)} shardings for {len(types)} values; give one for each")
-            fitted = [self._fit(entry, type, attrs) for entry, type in zip(stated, types)]
+            fitted = [self._fit(entry, type, attrs, is_port or key != OWN) for entry, type in zip(stated, types)]
             self._fitted[memo] = fitted or [None] * len(types)
         return self._fitted[memo]
 
     def port_annotations(self, attrs: Attrs, types: Sequence[Type]) -> list[Annotation | None]:
         """A port that has both dialects' shardings keeps both promises: XLA's closes the dimensions."""
-        found = self.annotations(attrs, types)
-        for entry in self.stated(attrs):
+        found = self.annotations(attrs, types, is_port=True)
+        for entry, type in zip(self.stated(attrs), types):
             if isinstance(entry, Sharding) and entry.mesh.size not in (1, self.devices.size):
-                raise _wrong_count(entry, self.devices.size)
+                raise _wrong_count(entry, type, self.devices.size)
         if "mhlo.sharding" in attrs and not isinstance(self.stated(attrs)[0], HloLeaf):
             return [each and each._replace(open=(False,) * len(each.open)) for each in found]
         return found
 
-    def _fit(self, entry: Sharding | HloLeaf, type: Type, attrs: Attrs) -> Annotation | None:
+    def _fit(self, entry: Sharding | HloLeaf, type: Type, attrs: Attrs, exact: bool) -> Annotation | None:
+        """A value that is quantised per channel stays whole, unless callers or manual code rely on `exact` tiles."""
         sharding = _resolve(entry, type, self.devices.size)
         if type.opaque:
-            if any(dim.tiles > 1 for dim in sharding.dims):
+            if (exact or _is_dynamic(type)) and any(dim.tiles > 1 for dim in sharding.dims):
                 raise ShardpassError(_why_unsplittable(type))
             return None
         annotation = self.devices.annotation(sharding, type.rank)
@@ -191,13 +196,24 @@ def _resolve(entry: Sharding | HloLeaf, type: Type | None, devices: int) -> Shar
     if isinstance(entry, HloLeaf):
         return entry.sharding((entry.rank or 0) if rank is None else rank, devices, str(type or ""))
     if _devices_needed(entry) > devices or devices % entry.mesh.size:
-        raise _wrong_count(entry, devices)
-    if rank not in (None, len(entry.dims)) and entry.mesh.sole_device is None:
-        raise ShardpassError(
-            f"sharding `{sdy.format(entry, None)}` is for rank {len(entry.dims)}, but {type} has rank {rank}; "
-            "give one `{...}` for each dimension"
-        )
+        raise _wrong_count(entry, type, devices)
+    check_rank(entry, type)
     return entry if entry.mesh.size in (1, devices) else replace(entry, mesh=_repeated(entry.mesh, devices))
+
+
+def check_rank(sharding: Sharding, type: Type | None) -> None:
+    if type and not type.opaque and type.rank != len(sharding.dims) and sharding.mesh.sole_device is None:
+        raise ShardpassError(
+            f"sharding `{sdy.format(sharding, None)}` is for rank {len(sharding.dims)}, but {type} has rank "
+            f"{type.rank}; give one `{{...}}` for each dimension"
+        )
+
+
+def about(error: ShardpassError, types: Sequence[Type]) -> ShardpassError:
+    """A parser's error, which quotes a sharding, with the tensor that the sharding is for."""
+    if len(types) != 1 or not error.message.startswith("invalid "):
+        return error
+    return ShardpassError(error.message.replace("`: ", f"` of {types[0]}: ", 1), error.position)
 
 
 def _repeated(mesh: Mesh, devices: int) -> Mesh:
@@ -206,15 +222,19 @@ def _repeated(mesh: Mesh, devices: int) -> Mesh:
     return Mesh(((f"{UNNAMED}copies", devices // mesh.size), *mesh.axes), tuple(ids))
 
 
-def _wrong_count(sharding: Sharding, devices: int) -> ShardpassError:
+def _wrong_count(sharding: Sharding, type: Type | None, devices: int) -> ShardpassError:
     return ShardpassError(
-        f"sharding `{sdy.format(sharding, None)}` is for {_devices_needed(sharding)} devices, but the program has "
-        f"{devices} (mhlo.num_partitions); the mesh must cover all devices"
+        f"sharding `{sdy.format(sharding, None)}`{f' of {type}' if type else ''} is for {_devices_needed(sharding)} "
+        f"devices, but the program has {devices} (mhlo.num_partitions); the mesh must cover all devices"
     )
 
 
+def _is_dynamic(type: Type) -> bool:
+    return "?" in type.element or "*" in type.element
+
+
 def _why_unsplittable(type: Type) -> str:
-    if "?" in type.element or "*" in type.element:
+    if _is_dynamic(type):
         return f"{type} has dynamic dimensions, so it cannot be split; give static shapes with --argument-shapes"
     return f"a value of type {type} cannot be split; leave it replicated"
 

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from jaxlib.mlir import ir
 
-from shardpass.annotations.decoder import FRONTEND
 from shardpass.graph.attrs import Attrs, i64, quoted
 from shardpass.graph.module import Graph, write
 from shardpass.graph.ops import (
     CONSTRAINT,
     CONTROL_FLOW,
+    FRONTEND,
     TO_GLOBAL,
     TO_LOCAL,
     TUPLES,

@@ -10,7 +10,6 @@ from jaxlib.mlir import ir
 
 from shardpass.annotations import manual
 from shardpass.annotations.decoder import (
-    FRONTEND,
     INPUTS,
     OUTPUTS,
     Decoder,
@@ -25,6 +24,7 @@ from shardpass.graph.ops import (
     CAPTURED,
     CONSTRAINT,
     CONTROL_FLOW,
+    FRONTEND,
     SHARDING_RULE,
     TO_GLOBAL,
     TO_LOCAL,
@@ -201,6 +201,9 @@ class Inliner:
     def _run_function(self, function: Function, arguments: Sequence[Value], frame: _Frame) -> list[Value]:
         results = self._run(function.body, arguments, frame)
         if self._decoder.has_groups:
+            # A constant can join a group only through a constraint, as it has no layout of its own.
+            end = Op("func.return", (), (), loc=function.return_loc)
+            results = [self._constrain(value, Constraint(), end, frame) for value in results]
             sides = zip((function.argument_attrs, function.result_attrs), function.nesting, (arguments, results))
             for ports, nesting, values in sides:
                 for attrs, leaves in zip(ports, leaf_ranges(nesting)):

@@ -21,6 +21,8 @@ CONSTRAINT = "sdy.sharding_constraint"
 TO_LOCAL, TO_GLOBAL = "shardpass.to_local", "shardpass.to_global"
 SHARDING_RULE = "sdy.sharding_rule"  # the attribute of a custom call that states its factors
 
+FRONTEND = "mhlo.frontend_attributes"
+
 COLLECTIVES = frozenset(
     f"stablehlo.{name}"
     for name in (
