@@ -123,7 +123,7 @@ class Devices:
         return next((g for g in self.grids if all(self._fit(g, mesh, ref) is not None for ref in refs)), None)
 
     def _name(self, grid: Grid, needs: list[tuple[Mesh, tuple[AxisRef, ...]]]) -> None:
-        """Use the first named mesh on this grid, preferring natural order; without one, cut wherever a sharding does."""
+        """Use the first named mesh on this grid; without one, cut the grid wherever a sharding does."""
         mine = [(mesh, refs) for mesh, refs in needs if self._grid_for(mesh, refs) is grid]
         mesh = next((mesh for mesh, _ in mine if _is_named(mesh)), None)
         if mesh is None:

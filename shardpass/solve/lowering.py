@@ -56,7 +56,8 @@ class Lowering:
         b = self._open(problem.root, [node.strategy.layouts[0] for node in problem.arguments])
         arguments = [self._tiles[value][1] for value in source.body.arguments]
         for node, tile in zip(problem.arguments, arguments):
-            if node.op.info and node.op.info.device is not None:  # only that device's copy holds data
+            if node.op.info and node.op.info.device is not None and self._target.devices.size > 1:
+                # Only that device's copy holds data.
                 b.loc = node.op.loc
                 own = b.select(b.compare("EQ", b.device_id(), node.op.info.device), tile, -0.0)
                 shared = b.all_reduce(own, self._target.devices.free_axes(()))
