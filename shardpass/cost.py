@@ -11,7 +11,7 @@ from shardpass.layout import Axes
 # Prices are in bytes over a link of this bandwidth.
 DEFAULT_BANDWIDTH = 1e11
 # By default a launch costs little more than a tie-break: the aim is fewer bytes.
-DEFAULT_LAUNCH_BYTES = 256.0
+DEFAULT_LAUNCH_BYTES = 32.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +38,7 @@ class CostModel:
     @cached_property
     def launches_vanish_at(self) -> int:
         """A size of tensor from which on launches only break ties."""
-        return int(4096 * max(link.latency * link.bandwidth for link in (*self.links.values(), Link())))
+        return int(16384 * max(link.latency * link.bandwidth for link in (*self.links.values(), Link())))
 
     def least_price(self, received: float) -> float:
         """A lower bound on the price of receiving this much, over whichever axes."""

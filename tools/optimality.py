@@ -8,6 +8,7 @@ import math
 import random
 
 from shardpass.api import load
+from shardpass.cost import DEFAULT_LAUNCH_BYTES
 from shardpass.solve.choice import choose_layouts
 from shardpass.solve.problem import Edge, Node, Problem
 from shardpass.solve.signature import Strategy
@@ -107,7 +108,10 @@ def compare(seed: int) -> tuple[float, float, float]:
 def mean_ratios(rows: list[tuple[float, float, float]]) -> tuple[float, float]:
     """Geometric means over the optimum. One launch is added to each side, as some programs need no traffic."""
     propagated, searched = (
-        math.prod(((row[i] + 256) / (row[2] + 256)) ** (1 / len(rows)) for row in rows) for i in (0, 1)
+        math.prod(
+            ((row[i] + DEFAULT_LAUNCH_BYTES) / (row[2] + DEFAULT_LAUNCH_BYTES)) ** (1 / len(rows)) for row in rows
+        )
+        for i in (0, 1)
     )
     return propagated, searched
 

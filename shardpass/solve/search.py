@@ -18,7 +18,7 @@ from shardpass.solve.classes import Link, OpClass
 from shardpass.solve.signature import Strategy
 
 _ROUNDING = 1e-6
-# A chain ignores links that cost less than this share of the traffic that it set out to save, and such gains.
+# A gain of less than this share of the traffic at a place does not send the search back to its neighbours.
 _NEGLIGIBLE = 0.005
 # Progress is a gain of this share of all traffic.
 _PROGRESS, _STAMINA = 0.002, 6000
@@ -30,16 +30,18 @@ Place = Link | OpClass
 class Reach(NamedTuple):
     """A chain ends after `patience` moves without a gain, or once it has lost `climb` times what it set out to save.
 
-    At each costly place, chains start from the `openings` cheapest moves.
+    At each costly place, chains start from the `openings` cheapest moves. They ignore links that cost less than
+    the `least` share of that traffic.
     """
 
     patience: int
     climb: float
     openings: int
+    least: float
 
 
 # Most gains are near, so every place gets a short try before any gets a long one.
-REACHES = (Reach(6, 1.5, 2), Reach(16, 4.0, 4), Reach(40, 24.0, 64))
+REACHES = (Reach(6, 1.5, 2, 0.005), Reach(16, 4.0, 4, 0.005), Reach(40, 24.0, 64, 0.0))
 
 
 class Search:
@@ -160,9 +162,10 @@ class Search:
             if total < best - _ROUNDING * stake:
                 best, kept = total, len(before)
             for link in op.links:
-                for own, port in link.ends if link.price > _NEGLIGIBLE * stake else ():
+                for own, port in link.ends if link.price else ():
                     if own is op and (layout := strategy.layouts[port]) is not old.layouts[port]:
-                        for end, far in link.ends:
+                        # Making terms of a whole value is free, but its producer may have had them to begin with.
+                        for end, far in link.ends if layout.partial or link.price > reach.least * stake else ():
                             for move in self._followers(end, far, layout) if end not in before else ():
                                 heapq.heappush(queue, (self._delta(*move), next(order), *move))
         trail = list(before)

@@ -192,12 +192,15 @@ class Signature:
         rule, split = strategy.rule, strategy.split
         taken = self.barred | clashes(axis for axes in (*split, strategy.pending) for axis in axes)
         idle = _unclashing(dict.fromkeys(axis for axes in wanted for axis in axes if not axis.bit & taken), taken)
-        for index, factor in enumerate(rule.factors):
-            if idle and index not in settled and factor.size >= count(split[index]) * idle[0].size:
-                wider = (*split[:index], split[index] + idle, *split[index + 1 :])
-                variant = self.strategy(rule, wider, strategy.pending, strategy.carriers)
-                if variant is not None and variant is not strategy:
-                    yield variant
+        homes = [i for i, factor in enumerate(rule.factors) if i not in settled and not isinstance(factor, Whole)]
+        for first in homes if idle else ():
+            wider, rest = list(split), idle
+            for index in (first, *homes):  # what would leave shards empty spills over to the other factors
+                while rest and count(wider[index]) * rest[0].size <= rule.factors[index].size:
+                    wider[index], rest = wider[index] + rest[:1], rest[1:]
+            variant = self.strategy(rule, tuple(wider), strategy.pending, strategy.carriers)
+            if variant is not None and variant is not strategy:
+                yield variant
 
     def adapted(self, current: Strategy, port: int, layout: Layout) -> list[Strategy]:
         """Other strategies that suit `layout` at this port, and are otherwise as like the current one as can be."""
@@ -244,6 +247,8 @@ class Signature:
         for rule in self.rules:
             split = self.merged(rule, ((port, current.layouts[port]) for port in self.by_weight))
             found.append(self.strategy(rule, split))
+            if rule is not current.rule:
+                found.append(self.strategy(rule, self.merged(rule, enumerate(current.layouts))))
             for index, axes in enumerate(split):
                 if (
                     axes

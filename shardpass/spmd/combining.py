@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from shardpass.graph.attrs import Attrs, i64
 from shardpass.graph.builder import Builder
-from shardpass.graph.ops import BARRIER, COLLECTIVES, CONTROL_FLOW, Block, Op, Value, is_pure, uses
+from shardpass.graph.ops import BARRIER, COLLECTIVES, CONTROL_FLOW, Block, Op, Value, is_pure, remove_dead_ops, uses
 from shardpass.spmd.builder import Traffic
 
 DEFAULT_MAX_BYTES = 1 << 16
@@ -26,7 +26,10 @@ _DIMENSIONS = {
 
 
 def combine(block: Block, max_bytes: int) -> None:
-    _combine(block, max_bytes, {})
+    replaced: dict[Value, Value] = {}
+    _combine(block, max_bytes, replaced)
+    if replaced:
+        remove_dead_ops(block)
 
 
 def _combine(block: Block, max_bytes: int, replaced: dict[Value, Value]) -> None:

@@ -213,7 +213,16 @@ def _cut(b: DeviceBuilder, value: Value, dim: int, start: int, length: int) -> V
         if kept := range(max(start, 0), min(start + length, part.shape[dim])):
             pieces.append(b.slice(part, {dim: kept}))
         start -= part.shape[dim]
-    return b.concatenate(pieces, dim)
+    if dim + 1 < value.type.rank or not dim:
+        return b.concatenate(pieces, dim)
+    # XLA stores a concatenation along the innermost dimension, but computes a selection inside its users.
+    joined, filled = b.window(pieces[0], dim, 0, length), pieces[0].shape[dim]
+    for piece in pieces[1:]:
+        joined = b.where(
+            b.compare("GE", b.positions((), length), filled), dim, b.window(piece, dim, -filled, length), joined
+        )
+        filled += piece.shape[dim]
+    return joined
 
 
 def _needs(reads: Sequence[Read]) -> list[list[Interval]]:
