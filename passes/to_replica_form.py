@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from jaxlib.mlir import ir
 
-from shardpass.per_device import COLLECTIVES, PARTITIONS, REPLICAS, Emitter, PerDevice, channel_of, dense, find, replace
+from shardpass.graph.ops import COLLECTIVES
+from shardpass.per_device import PARTITIONS, REPLICAS, Emitter, PerDevice, channel_of, dense, find, replace
 from shardpass.pipeline import Pass
 
 if TYPE_CHECKING:

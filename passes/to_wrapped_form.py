@@ -13,6 +13,7 @@ import numpy as np
 from jaxlib.mlir import ir
 
 from shardpass import per_device
+from shardpass.annotations.ports import ARGUMENT_SHARDINGS, RESULT_SHARDINGS
 from shardpass.notation import sdy
 from shardpass.per_device import Emitter, PerDevice, Port, Value, dense, integer, padded_shape, shape_of, with_shape
 from shardpass.pipeline import Pass
@@ -33,7 +34,7 @@ class ToWrappedForm(Pass, name="to-wrapped-form"):
             with local.module.context, entry.location:
                 _Wrapper(local, entry).wrap()
         for owner in (local.module.operation, *local.functions.values()):
-            for name in (per_device.ARGUMENT_SHARDINGS, per_device.RESULT_SHARDINGS):
+            for name in (ARGUMENT_SHARDINGS, RESULT_SHARDINGS):
                 if name in owner.attributes:
                     del owner.attributes[name]
 

@@ -16,7 +16,7 @@ class Interned:
     """
 
     __slots__ = ("__weakref__",)
-    _table: ClassVar[dict[tuple[Any, ...], weakref.ref[Any]]]
+    _table: ClassVar[dict[tuple[Any, ...], weakref.ref[Self]]]
 
     def __init_subclass__(cls) -> None:
         cls._table = {}
@@ -24,11 +24,10 @@ class Interned:
     @classmethod
     def _intern(cls, fields: tuple[Any, ...]) -> Self:
         table = cls._table
-        found: Self | None
         if (ref := table.get(fields)) is not None and (found := ref()) is not None:
             return found
 
-        def forget(dead: weakref.ref[Any]) -> None:
+        def forget(dead: weakref.ref[Self]) -> None:
             with _LOCK:
                 if table.get(fields) is dead:
                     del table[fields]

@@ -62,7 +62,7 @@ def record_sharding_inspections(callbacks: MutableMapping[bytes, Callable[[Any],
         callbacks[key] = callback
         return key
 
-    xla_client.encode_inspect_sharding_callback = encode  # type: ignore[assignment]
+    xla_client.encode_inspect_sharding_callback = encode
 
 
 def _rewrite_before_compiling() -> None:

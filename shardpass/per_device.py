@@ -12,6 +12,7 @@ from jaxlib.mlir import ir
 
 from shardpass.annotations.ports import ARGUMENT_SHARDINGS, RESULT_SHARDINGS
 from shardpass.errors import ShardpassError
+from shardpass.graph.ops import COLLECTIVES
 from shardpass.locations import position_of
 from shardpass.notation import hlo
 from shardpass.notation.leaf import HloLeaf
@@ -26,17 +27,6 @@ if TYPE_CHECKING:
 Value: TypeAlias = "ir.Value[Any]"
 
 PARTITIONS, REPLICAS = "mhlo.num_partitions", "mhlo.num_replicas"
-COLLECTIVES = frozenset(
-    f"stablehlo.{name}"
-    for name in (
-        "all_gather",
-        "all_reduce",
-        "all_to_all",
-        "collective_broadcast",
-        "collective_permute",
-        "reduce_scatter",
-    )
-)
 
 
 @dataclass(frozen=True, slots=True)

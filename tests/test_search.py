@@ -33,7 +33,8 @@ def test_searched_layouts_keep_values_and_compute(seed):
 def test_a_product_is_not_replicated_to_save_traffic():
     big = "tensor<256x256xf32>"
     text = f"""{MESH}
-    func.func @main(%a: {big} {on(ALL, ALL)}, %b: {big} {on(ALL, ALL)}, %c: {big} {on(X, ALL)}) -> (tensor<f32>, {big}) {{
+    func.func @main(%a: {big} {on(ALL, ALL)}, %b: {big} {on(ALL, ALL)}, %c: {big} {on(X, ALL)})
+        -> (tensor<f32>, {big}) {{
       %0 = stablehlo.dot %a, %b : ({big}, {big}) -> {big}
       %1 = stablehlo.add %0, %c : {big}
       %zero = stablehlo.constant dense<0.0> : tensor<f32>

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from jaxlib.mlir import ir
 
@@ -52,7 +51,8 @@ class Decoder:
     def __init__(self, meshes: Mapping[str, Mesh], every: Iterable[Attrs], size: int | None, replicas: int) -> None:
         self._meshes = meshes
         self._stated: dict[tuple[Attrs, str], Stated] = {}
-        self._parsed: dict[object, Any] = {}  # by the text, or the string attribute
+        self._parsed_hlo: dict[ir.Attribute, Stated] = {}
+        self._parsed_sdy: dict[str, tuple[Sharding, ...]] = {}
         self._fitted: dict[tuple[object, ...], list[Annotation | None]] = {}
         distinct: dict[int, Stated] = {}
         for attrs in filter(is_annotated, every):
@@ -89,20 +89,22 @@ class Decoder:
             return ()
         if not isinstance(attribute, ir.StringAttr):
             raise ShardpassError(f'mhlo.sharding is a string, such as "{{replicated}}", but here it is {attribute}')
-        if attribute not in self._parsed:
+        if attribute not in self._parsed_hlo:
             parsed = hlo.parse(attribute.value_bytes)
-            self._parsed[attribute] = parsed if isinstance(parsed, tuple) else (parsed,)
-        return self._parsed[attribute]
+            self._parsed_hlo[attribute] = parsed if isinstance(parsed, tuple) else (parsed,)
+        return self._parsed_hlo[attribute]
 
     def _parse_sdy(self, attrs: Attrs, key: str) -> Stated:
         texts = (attrs.text(name) for name in _SPELLINGS[key] if name in attrs)
         text = next((text for text in texts if text.startswith("#sdy.")), "") or frontend(attrs, key)
         if not text:
             return ()
-        if text not in self._parsed:
+        if text not in self._parsed_sdy:
             many = text.lstrip().startswith("#sdy.sharding_per_value")
-            self._parsed[text] = sdy.parse_per_value(text, self._meshes) if many else (sdy.parse(text, self._meshes),)
-        shardings: tuple[Sharding, ...] = self._parsed[text]
+            self._parsed_sdy[text] = (
+                sdy.parse_per_value(text, self._meshes) if many else (sdy.parse(text, self._meshes),)
+            )
+        shardings = self._parsed_sdy[text]
         listed = attrs.text("manual_axes") or frontend(attrs, "manual_axes")
         if not listed:
             return shardings

@@ -22,9 +22,9 @@ callbacks: weakref.WeakValueDictionary[bytes, Callable[[Any], object]] = weakref
 
 def answer(module: ir.Module, propagate: Callable[[Program], None]) -> None:
     """Tell each of the module's callbacks the propagated sharding of its value, and erase its custom call."""
-    asking = []
+    asking: list[tuple[ir.Operation, Callable[[Any], object]]] = []
     for op in per_device.find(module.operation, {"stablehlo.custom_call"}):
-        config = op.attributes["backend_config"] if "backend_config" in op.attributes else None
+        config = op.attributes.get("backend_config")
         if isinstance(config, ir.StringAttr) and (callback := callbacks.get(config.value_bytes)):
             op.attributes[_MARK] = ir.Attribute.parse(str(len(asking)), module.context)
             asking.append((op, callback))

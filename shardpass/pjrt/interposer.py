@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -31,6 +32,11 @@ class _Report:
 
     stub: bytes = b""
     suffix: bytes = b""
+
+
+@functools.lru_cache(maxsize=64)
+def _shared(report: _Report) -> _Report:
+    return report
 
 
 def register(
@@ -66,7 +72,8 @@ class _Interposer:
     """The calls that differ from the plugin's.
 
     The destroy calls stay native: the host makes them while it frees Python objects, perhaps with an exception in
-    flight, where no Python code may run. So a report stays until the allocator gives its address to another executable.
+    flight, which a ctypes callback would swallow. So an executable's entry outlives it, until its address is reused;
+    equal reports are shared to keep that small.
     """
 
     def __init__(self, table: Table, options: dict[str, Any]) -> None:
@@ -117,14 +124,16 @@ class _Interposer:
     def _get_executable(self, args: abi.GetExecutableArgs) -> Error:
         if error := self._table.call(Slot.GET_EXECUTABLE, args):
             return error
-        self._reports[args.executable] = self._awaiting.pop(args.loaded, _Report())
+        self._reports.pop(args.executable, None)
+        if (report := self._awaiting.pop(args.loaded, _Report())) != _Report():
+            self._reports[args.executable] = _shared(report)
         return None
 
     def _optimized_program(self, args: abi.OptimizedProgramArgs) -> Error:
         """The host asks for the size, with no buffer, and then for the bytes."""
         report, program = self._reports.get(args.executable, _Report()), abi.Program.from_address(args.program)
         if report.stub and self._is_xla(args.executable):
-            report = self._reports[args.executable] = _Report(suffix=report.suffix)
+            report = self._reports[args.executable] = _shared(_Report(suffix=report.suffix))
         ours = report.stub or report.suffix
         if program.code.data:
             if program.code.size < len(ours):

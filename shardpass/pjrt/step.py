@@ -12,6 +12,7 @@ from jaxlib.mlir import ir
 
 import shardpass
 from shardpass import api, compat, per_device, pipeline
+from shardpass.annotations.ports import ARGUMENT_SHARDINGS, RESULT_SHARDINGS
 from shardpass.errors import Remark, ShardpassError
 from shardpass.locations import position_of
 from shardpass.notation import hlo, proto
@@ -77,8 +78,8 @@ def prepare(
     if alone:
         return Prepared(_serialize(result.module, version), compile_options)
     attributes = result.module.operation.attributes
-    if not result.result_shardings and per_device.RESULT_SHARDINGS in attributes:
-        attributes[per_device.RESULT_SHARDINGS] = ir.StringAttr.get(_EMPTY_TUPLE, result.module.context)
+    if not result.result_shardings and RESULT_SHARDINGS in attributes:
+        attributes[RESULT_SHARDINGS] = ir.StringAttr.get(_EMPTY_TUPLE, result.module.context)
     stub = _stub(result)  # before serialising, which consumes the module
     return Prepared(
         _serialize(result.module, version),
@@ -154,8 +155,8 @@ def _numbers(version: str) -> list[int]:
 
 def _serialize(module: ir.Module, version: str) -> bytes:
     # On seeing this, MHLO's verifier looks for a func.func, so a reader that knows MHLO would reject the artifact.
-    if per_device.ARGUMENT_SHARDINGS in module.operation.attributes:
-        del module.operation.attributes[per_device.ARGUMENT_SHARDINGS]
+    if ARGUMENT_SHARDINGS in module.operation.attributes:
+        del module.operation.attributes[ARGUMENT_SHARDINGS]
     faults: list[ShardpassError] = []
 
     def record(diagnostic: ir.Diagnostic) -> bool:
@@ -183,12 +184,12 @@ def _stub(result: shardpass.Partitioned) -> bytes:
     shardings = result.result_shardings
     output = hlo.format(shardings[0]) if len(shardings) == 1 else hlo.format_tuple(shardings)
     output = output if shardings else _EMPTY_TUPLE
-    if per_device.ARGUMENT_SHARDINGS in (stated := result.module.operation.attributes):  # these keep tuples together
-        parameters = str(stated[per_device.ARGUMENT_SHARDINGS])[1:-1]
+    if ARGUMENT_SHARDINGS in (stated := result.module.operation.attributes):  # these keep tuples together
+        parameters = str(stated[ARGUMENT_SHARDINGS])[1:-1]
     call = f"{values} = stablehlo.custom_call @partitioned({operands}) : ({inputs}) -> ({outputs})"
     body = f"{call}\n    return {values} : {outputs}" if values else "return"
     return (
         f"module attributes {{{per_device.PARTITIONS} = {result.num_partitions} : i32, "
-        f'{per_device.ARGUMENT_SHARDINGS} = [{parameters}], {per_device.RESULT_SHARDINGS} = "{output}"}} {{\n'
+        f'{ARGUMENT_SHARDINGS} = [{parameters}], {RESULT_SHARDINGS} = "{output}"}} {{\n'
         f"  func.func public @main({arguments}) -> ({outputs}) {{\n    {body}\n  }}\n}}\n"
     ).encode()

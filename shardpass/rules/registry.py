@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from shardpass.graph.ops import CAPTURED, Op, is_effect, is_placed
 from shardpass.graph.simplify import Rewrite
@@ -13,6 +13,7 @@ from shardpass.rules.rule import Dim, Rule, Whole
 
 # None means that the op has no better way than to be computed replicated.
 RuleMaker = Callable[[Op], Rule | None]
+_Maker = TypeVar("_Maker", bound=RuleMaker)
 
 # Most programs need only these. The others are imported when an op is not found.
 _COMMON_FAMILIES = ("elementwise", "layouts", "shapes", "contraction", "reduction", "stitching", "effects")
@@ -49,13 +50,13 @@ def _full(name: str) -> str:
     return name if "." in name or name.startswith("@") else f"stablehlo.{name}"
 
 
-def rule(*names: str, constants: bool = False) -> Callable[[RuleMaker], RuleMaker]:
+def rule(*names: str, constants: bool = False) -> Callable[[_Maker], _Maker]:
     """Register a rule for ops by name; `stablehlo.` may be left out, and `@name` is a custom call's target.
 
     The first line of its docstring goes into the table of ops. With `constants`, it may use `splat_of` its operands.
     """
 
-    def register(make: RuleMaker) -> RuleMaker:
+    def register(make: _Maker) -> _Maker:
         for name in names:
             _entries[_full(name)] = Entry(make, constants)
         return make

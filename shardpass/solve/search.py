@@ -58,9 +58,10 @@ class Search:
     def improve(self, classes: list[OpClass], links: list[Link]) -> None:
         for link in links:
             link.price = self._price(link)
-        self._progress = _PROGRESS * sum(map(self._traffic, [*links, *classes]))
+        places: list[Place] = [*links, *classes]
+        self._progress = _PROGRESS * sum(map(self._traffic, places))
         for reach in REACHES:
-            todo: list[Place] = [*links, *classes]
+            todo = places
             while todo and self._effort > 0:
                 stirred: dict[Place, None] = {}
                 for place in sorted(filter(self._traffic, todo), key=self._traffic, reverse=True):
