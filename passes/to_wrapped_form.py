@@ -13,7 +13,7 @@ import numpy as np
 from jaxlib.mlir import ir
 
 from shardpass import per_device
-from shardpass.annotations.ports import ARGUMENT_SHARDINGS, RESULT_SHARDINGS
+from shardpass.annotations.ports import stated_on
 from shardpass.notation import sdy
 from shardpass.per_device import Emitter, PerDevice, Port, Value, dense, integer, padded_shape, shape_of, with_shape
 from shardpass.pipeline import Pass
@@ -33,8 +33,9 @@ class ToWrappedForm(Pass, name="to-wrapped-form"):
         for entry in entries if local.partitions > 1 else ():
             with local.module.context, entry.location:
                 _Wrapper(local, entry).wrap()
-        for owner in (local.module.operation, *local.functions.values()):
-            for name in (ARGUMENT_SHARDINGS, RESULT_SHARDINGS):
+        for entry in entries:
+            owner, *names = stated_on(local.module.operation, entry)
+            for name in names:
                 if name in owner.attributes:
                     del owner.attributes[name]
 
@@ -61,6 +62,9 @@ class _Wrapper:
         shardings = list(dict.fromkeys(port.sharding for port in (*self._arguments, *self._results)))
         self._mesh = _common_mesh(shardings, local.partitions)
         self._crossings = {sharding: _crossing(sharding, self._mesh) for sharding in shardings}
+        if any(sharding.unreduced and crossing.moves for sharding, crossing in self._crossings.items()):
+            message = "the wrapped form needs one mesh for all unreduced arguments and results; use another form"
+            raise local.error(message, self._main)
         self._mesh_name = functools.cache(self._declare)
         self._attribute = functools.cache(lambda sharding: ir.Attribute.parse(sdy.format(*self._named(sharding))))
 
@@ -174,13 +178,21 @@ def _pad(emit: Emitter, value: Value, port: Port) -> Value:
 
 
 def _common_mesh(shardings: Sequence[Sharding], count: int) -> Mesh:
-    """The user's mesh if it can say every sharding; otherwise the split into prime axes that says most."""
+    """The user's mesh if it can say every sharding; otherwise the split into prime axes that says most.
+
+    Unreduced shardings come first, as Shardy cannot take a pending sum from one mesh to another.
+    """
     given = list(dict.fromkeys(sharding.mesh for sharding in shardings if sharding.mesh.size == count))
     given = given or [Mesh((("_axis_0", count),))]
     for mesh in given:
         if all(_restate(sharding, mesh) for sharding in shardings):
             return mesh
-    return max(map(_prime_axes, given), key=lambda mesh: sum(bool(_restate(s, mesh)) for s in shardings))
+
+    def said(mesh: Mesh) -> tuple[int, int]:
+        sayable = [sharding for sharding in shardings if _restate(sharding, mesh)]
+        return sum(bool(sharding.unreduced) for sharding in sayable), len(sayable)
+
+    return max(map(_prime_axes, given), key=said)
 
 
 def _prime_axes(mesh: Mesh) -> Mesh:
@@ -204,8 +216,12 @@ def _restate(sharding: Sharding, mesh: Mesh) -> Sharding | None:
         return _from_splits(mesh, splits)
     # One step along an axis changes one index of the tile, by more the more major the axis is there.
     tiles = _tiles(sharding, mesh.size)
+    # The terms of a sum have no order, so they are numbered as the mesh meets them.
+    order = list(mesh.device_ids or range(mesh.size))
+    _, first, terms = np.unique(tiles[order, -1], return_index=True, return_inverse=True)
+    tiles[order, -1] = first.argsort().argsort()[terms]
     axes = [AxisRef(name, size) for name, size in mesh.axes if size > 1]
-    steps = {axis: tiles[mesh.device_ids[mesh.stride(axis)] if mesh.device_ids else mesh.stride(axis)] for axis in axes}
+    steps = {axis: tiles[order[mesh.stride(axis)]] for axis in axes}
 
     def split(index: int) -> list[AxisRef]:
         return sorted((axis for axis in axes if steps[axis][index]), key=lambda axis: -steps[axis][index])

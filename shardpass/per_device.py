@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from jaxlib.mlir import ir
 
-from shardpass.annotations.ports import ARGUMENT_SHARDINGS, RESULT_SHARDINGS
+from shardpass.annotations.ports import OWN_RESULTS, RESULT_SHARDINGS, stated_on
 from shardpass.errors import ShardpassError
 from shardpass.graph.ops import COLLECTIVES
 from shardpass.locations import position_of
@@ -51,24 +51,17 @@ class PerDevice:
         self._program, self.module = program, program.module
         self.partitions, self.replicas = self._count(PARTITIONS), self._count(REPLICAS)
         self.functions = _functions(self.module)
-        if self.partitions > 1 and RESULT_SHARDINGS not in self.module.operation.attributes:
+        stated = any(OWN_RESULTS in function.attributes for function in self.functions.values())
+        if self.partitions > 1 and not stated and RESULT_SHARDINGS not in self.module.operation.attributes:
             raise self.error(f"the module is not in the partition form: it has no {RESULT_SHARDINGS}")
 
     def error(self, message: str, op: ir.Operation | None = None) -> ShardpassError:
         return ShardpassError(message, position_of((op or self.module.operation).location))
 
     def entries(self) -> list[ir.Operation]:
-        """The main function, which the module's attributes describe, and those that have such attributes themselves.
-
-        JAX makes the comparator of a custom call public, but it runs within a device and is no entry.
-        """
+        """The main function, and the others that state the shardings of their signatures."""
         main = entry_of(self.module)
-        others = {name: op for name, op in self.functions.items() if op != main and RESULT_SHARDINGS in op.attributes}
-        for call in find(self.module.operation, {"stablehlo.custom_call"}) if others else ():
-            if "called_computations" in call.attributes:
-                for callee in ir.ArrayAttr(call.attributes["called_computations"]):
-                    others.pop(ir.FlatSymbolRefAttr(callee).value, None)
-        return [main, *others.values()]
+        return [main, *(op for op in self.functions.values() if op != main and OWN_RESULTS in op.attributes)]
 
     def ports(self, entry: ir.Operation) -> tuple[list[Port], list[Port]]:
         """The arguments and the results, with tuples flattened.
@@ -77,14 +70,14 @@ class PerDevice:
         """
         signature, program = signature_of(entry), self._program
         inputs, results = _leaves(signature.inputs), _leaves(signature.results)
-        owner = entry if RESULT_SHARDINGS in entry.attributes else self.module.operation
-        if program.num_partitions > 1 and owner != entry:  # it was partitioned in this run
+        if program.num_partitions > 1 and entry == entry_of(self.module):  # it was partitioned in this run
             return (
                 _ports(inputs, program.argument_types, program.argument_shardings),
                 _ports(results, program.result_types, program.result_shardings),
             )
+        owner, of_inputs, of_results = stated_on(self.module.operation, entry)
         try:
-            return self._stated(owner, ARGUMENT_SHARDINGS, inputs), self._stated(owner, RESULT_SHARDINGS, results)
+            return self._stated(owner, of_inputs, inputs), self._stated(owner, of_results, results)
         except ShardpassError as error:
             raise error.at(position_of(owner.location)) from None
 

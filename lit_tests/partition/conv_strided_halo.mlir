@@ -4,7 +4,7 @@
 // Only edge rows and columns travel; the columns bring the corners.
 // CHECK: stablehlo.collective_permute{{.*}}(tensor<1x1x5x2xf32>)
 // CHECK: stablehlo.collective_permute{{.*}}(tensor<1x7x1x2xf32>)
-// CHECK: stablehlo.collective_permute{{.*}}(tensor<1x7x2x2xf32>)
+// CHECK: stablehlo.collective_permute{{.*}}(tensor<1x7x1x2xf32>)
 // CHECK: stablehlo.convolution
 module @jit_conv_strided_halo attributes {mhlo.num_partitions = 8 : i32, mhlo.num_replicas = 1 : i32} {
   sdy.mesh @mesh = <["x"=2, "y"=4]> {stablehlo.mesh = {axes = [{name = "x", size = 2 : i64}, {name = "y", size = 4 : i64}]}}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from shardpass.graph.attrs import quoted
 from shardpass.graph.module import Graph
@@ -13,15 +14,22 @@ from shardpass.sharding import Sharding
 
 ARGUMENT_SHARDINGS, RESULT_SHARDINGS = "mhlo.spmd_parameters_shardings", "mhlo.spmd_output_sharding"
 # MLIR's verifier lets the module's attributes speak only of @main, so any other function has its own.
-_OWN_ARGUMENTS, _OWN_RESULTS = "shardpass.parameters_shardings", "shardpass.output_sharding"
+OWN_ARGUMENTS, OWN_RESULTS = "shardpass.parameters_shardings", "shardpass.output_sharding"
 
 Ports = tuple[tuple[Sharding, ...], tuple[Sharding, ...]]
 
 
 def is_partitioned(graph: Graph) -> bool:
     return (ARGUMENT_SHARDINGS in graph.attrs and RESULT_SHARDINGS in graph.attrs) or (
-        _OWN_RESULTS in graph.functions[0].attrs
+        OWN_RESULTS in graph.functions[0].attrs
     )
+
+
+def stated_on(module: Any, function: Any) -> tuple[Any, str, str]:
+    """The MLIR op whose attributes give the shardings of a per-device function, and the names of the two."""
+    if OWN_RESULTS in function.attributes:
+        return function, OWN_ARGUMENTS, OWN_RESULTS
+    return module, ARGUMENT_SHARDINGS, RESULT_SHARDINGS
 
 
 def with_ports(graph: Graph, functions: Sequence[Function], ports: Sequence[Ports]) -> Graph:
@@ -33,7 +41,7 @@ def with_ports(graph: Graph, functions: Sequence[Function], ports: Sequence[Port
             attrs = attrs.replace(**dict(zip((ARGUMENT_SHARDINGS, RESULT_SHARDINGS), spelled)))
             stated.append(function)
         else:
-            own_attrs = function.attrs.replace(**dict(zip((_OWN_ARGUMENTS, _OWN_RESULTS), spelled)))
+            own_attrs = function.attrs.replace(**dict(zip((OWN_ARGUMENTS, OWN_RESULTS), spelled)))
             stated.append(replace(function, attrs=own_attrs))
     return replace(graph, attrs=attrs, functions=stated)
 

@@ -8,6 +8,7 @@ from itertools import zip_longest
 
 from jaxlib.mlir import ir
 
+from shardpass.annotations.ports import stated_on
 from shardpass.errors import ShardpassError
 from shardpass.notation import hlo
 from shardpass.verification.cpu import Executable, load_lapack
@@ -72,9 +73,11 @@ def as_written(module: Subject, source: Subject, replicas: int) -> Runnable:
     if rest:
         raise ShardpassError(f"its {own_replicas * own_partitions} devices do not make {replicas} equal replicas")
 
+    owner, of_arguments, of_results = stated_on(module.module.operation, module.entry)
+
     def placements(name: str, local_ports: list[Port], global_ports: list[Port]) -> list[Placement]:
-        if name in module.attributes:
-            stated = module.attributes[name]
+        if name in owner.attributes:
+            stated = owner.attributes[name]
             texts = stated if isinstance(stated, ir.ArrayAttr) else [stated]
             leaves = _leaves([ir.StringAttr(text).value_bytes for text in texts])
         elif partitions == 1 or not global_ports:
@@ -94,8 +97,8 @@ def as_written(module: Subject, source: Subject, replicas: int) -> Runnable:
                     )
         return placed
 
-    arguments = placements("mhlo.spmd_parameters_shardings", module.arguments, source.arguments)
-    results = placements("mhlo.spmd_output_sharding", module.results, source.results)
+    arguments = placements(of_arguments, module.arguments, source.arguments)
+    results = placements(of_results, module.results, source.results)
     return Runnable(_compile(module, own_replicas, own_partitions, partition=False), partitions, arguments, results)
 
 

@@ -5,7 +5,8 @@ import pytest
 from jaxlib.mlir import ir
 
 import shardpass
-from shardpass.per_device import COLLECTIVES, find
+from shardpass.graph.ops import COLLECTIVES
+from shardpass.per_device import find
 
 
 def sdy(mesh, argument, result, shape="8x12", body="stablehlo.reverse %a, dims = [0]"):
@@ -40,12 +41,16 @@ ON_ONE_MESH = {
     "scatter": sdy(OBLONG, '[{}, {}], unreduced={"x", "y"}', '[{"x", "y"}, {}]', body="stablehlo.negate %a"),
     "uneven": sdy(OBLONG, '[{"x", "y"}, {}]', '[{"x"}, {"y"}]', "11x7"),
 }
+PENDING = "{{devices=[2,1,2]{} last_tile_dims={{unreduced}}}}"
 PROGRAMS = {
     **{name: ON_ONE_MESH[name] for name in ("slice", "uneven")},
     "unreduced": sdy(SQUARE, '[{"x"}, {}], unreduced={"y"}', '[{}, {"x"}], unreduced={"y"}'),
     "sub-axes": sdy(OBLONG, '[{"y":(1)2}, {"x"}]', '[{"x"}, {"y":(2)2}]'),
     "permuted": sdy(f"{SQUARE}, device_ids=[2, 0, 3, 1]", '[{"x"}, {}]', '[{"y"}, {"x"}]'),
     "two orders": hlo(4, "{devices=[2,2]0,1,3,2}", "{devices=[1,4]2,1,0,3}"),
+    "unreduced in its own order": hlo(4, "{devices=[2,2]<=[4]}", PENDING.format("3,0,1,2")),
+    "unreduced over all": hlo(4, "{unreduced}", PENDING.format("3,0,1,2")),
+    "no @main": ON_ONE_MESH["uneven"].replace("@main", "@forward"),
     "two grids": hlo(6, "{devices=[2,3]<=[6]}", "{devices=[3,1,2]<=[6] last_tile_dim_replicate}"),
     "from one device": hlo(4, "{maximal device=2}", "{devices=[2,2]<=[4]}"),
     "to one device": hlo(4, "{devices=[2,2]<=[4]}", "{maximal device=3}"),
@@ -74,6 +79,18 @@ def test_one_collective_for_each_axis(name):
             groups = np.asarray(ir.DenseElementsAttr(op.attributes["replica_groups"])).tolist()
             assert groups in (devices.tolist(), devices.T.tolist()), op
     shardpass.verify(ON_ONE_MESH[name], result)
+
+
+def test_pending_sums_in_two_device_orders_cannot_be_wrapped():
+    with pytest.raises(shardpass.ShardpassError, match="one mesh for all unreduced"):
+        shardpass.partition(hlo(4, PENDING.format("0,1,2,3"), PENDING.format("3,0,1,2")), form="wrapped")
+
+
+def test_every_entry_point_is_wrapped():
+    second = ON_ONE_MESH["gather"].partition(">\n")[2].replace("@main", "@second")
+    wrapped = str(shardpass.partition(ON_ONE_MESH["slice"] + second, form="wrapped"))
+    assert wrapped.count("sdy.manual_computation") == 2
+    assert "@second(%arg0: tensor<8x12xf32>" in wrapped and "output_sharding" not in wrapped
 
 
 def test_a_printed_module_can_be_wrapped():
