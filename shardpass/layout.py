@@ -138,6 +138,12 @@ class Annotation(NamedTuple):
     def unconstrained(rank: int) -> Annotation:
         return Annotation(Layout.replicated(rank), (True,) * rank, (0,) * rank)
 
+    @property
+    def says_nothing(self) -> bool:
+        """Whether it allows every layout."""
+        own = self.layout
+        return all(self.open) and not (own.axes or own.partial or self.replicated or any(self.priorities))
+
     def nearest(self, layout: Layout) -> Layout:
         """The allowed layout most like `layout`."""
         own = self.layout

@@ -7,15 +7,16 @@ then the kind of op, then the size of the tensor that an axis comes from.
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
-from shardpass.graph.ops import CONSTRAINT, Op
+from shardpass.graph.ops import CONSTRAINT, Constraint
 from shardpass.interning import Interned
 from shardpass.layout import Annotation, Axes, Layout, clashes, common_prefix, count
 from shardpass.rules.layouts import PASSED, PORT
 from shardpass.rules.rule import Flow, Parallel, Pinned, Rule
-from shardpass.solve.problem import Edge, Node, Problem
+from shardpass.solve.problem import Control, Edge, Node, Problem, Scope
 from shardpass.solve.signature import Signature, joined_dim, project
 
 
@@ -54,57 +55,104 @@ _PHASES: dict[Flow, tuple[_Mode | None, ...]] = {
 }
 
 _States = tuple[_State | None, ...]
+_Steps = dict[tuple[object, ...], list[tuple[int, _State]]]  # what `_step` gave for a signature, a mode and states
+_STATE_OF = attrgetter("state")
+
+
+class _Cell:
+    """The state of a value, or of several that must end up alike, and the tasks that read it."""
+
+    __slots__ = ("state", "tasks")
+
+    def __init__(self, state: _State | None) -> None:
+        self.state = state
+        self.tasks: list[_Task] = []
+
+
+class _Task:
+    """A node with the cells of its ports. `settled` is the mode in which it has nothing more to add."""
+
+    __slots__ = ("cells", "mode", "modes", "queued", "settled", "signature")
+
+    def __init__(self, node: Node, cells: list[_Cell]) -> None:
+        self.signature, self.cells, self.queued = node.signature, cells, False
+        self.mode: _Mode | None = None
+        self.settled: _Mode | None = None
+        self.modes = _PHASES[node.signature.rule.flow]
+        if self.modes[0] and _waits_for_other_users(node):
+            self.modes = (None, *self.modes[1:])
+        for cell in cells:
+            cell.tasks.append(self)
 
 
 def propagate(problem: Problem) -> None:
     """Set the `layout` of every edge."""
+    ranks = {edge.type.rank for edge in problem.edges.values()}
+    blank = {rank: _State(Layout.replicated(rank), (True,) * rank, 0) for rank in ranks}
+    cells: dict[Edge | None, _Cell] = {edge: _Cell(blank[edge.type.rank]) for edge in problem.edges.values()}
+    cells[None] = _Cell(None)
     stated = _annotations(problem)
-    blank = {
-        rank: _State(Layout.replicated(rank), (True,) * rank, 0)
-        for rank in {e.type.rank for e in problem.edges.values()}
-    }
-    states: dict[Edge | None, _State | None] = {edge: blank[edge.type.rank] for edge in problem.edges.values()}
-    states[None] = None
-    nodes = [node for node in problem.nodes if node.signature.rule.factors] + _group_nodes(problem)
-    neighbours: dict[Edge | None, list[Node]] = defaultdict(list)
-    for node in nodes:
-        for edge in node.edges:
-            neighbours[edge].append(node)
+    for edges in _merged(_ties(problem)):
+        said = next((stated[edge] for edge in edges if edge in stated), None)
+        alike = [edge for edge in edges if stated.get(edge, said) == said]  # the others keep their own annotation
+        cells.update(dict.fromkeys(alike, cells[alike[0]]))
+    nodes = (*problem.results, *_inside_out(problem.root))
+    tasks = [_Task(node, [cells[edge] for edge in node.edges]) for node in nodes if node.signature.rule.factors]
 
-    steps: dict[tuple[object, ...], list[tuple[int, _State]]] = {}
+    steps: _Steps = {}
     for priority in sorted({0, *(p for annotation in stated.values() for p in annotation.priorities)}):
         for edge, annotation in stated.items():
-            states[edge] = _activated(states[edge] if priority else None, annotation, priority)
-        done: dict[Node, _Mode | None] = {}  # the mode in which a node has nothing more to add
+            cell = cells[edge]
+            cell.state = _activated(cell.state if priority else None, annotation, priority)
+            for task in cell.tasks:
+                task.settled = None
         for phase in range(5):
-            modes = {node: mode for node in nodes if (mode := _PHASES[node.signature.rule.flow][phase])}
-            if not phase:
-                modes = {node: mode for node, mode in modes.items() if not _shares_an_operand(node)}
-            queue = deque([node for node, mode in modes.items() if done.get(node) is not mode])
-            queued = set(queue)
-            while queue:
-                node = queue.popleft()
-                queued.remove(node)
-                mode = done[node] = modes[node]
-                key = (node.signature, mode, *[states[edge] for edge in node.edges])
-                changes = steps.get(key)
-                if changes is None:
-                    changes = steps[key] = _step(node.signature, mode, tuple(states[edge] for edge in node.edges))
-                for port, state in changes:
-                    if states[changed := node.edges[port]] is key[2 + port]:  # else a value is at two ports
-                        states[changed] = state
-                        for other in neighbours[changed]:
-                            done[other] = None
-                            if other not in queued and other in modes:
-                                queued.add(other)
-                                queue.append(other)
+            _settle(tasks, phase, steps)
     for edge in problem.edges.values():
-        final = states[edge]
+        final = cells[edge].state
         assert final is not None
         edge.layout = final.layout
 
 
-def _shares_an_operand(node: Node) -> bool:
+def _settle(tasks: list[_Task], phase: int, steps: _Steps) -> None:
+    queue: deque[_Task] = deque()
+    for task in tasks:
+        mode = task.mode = task.modes[phase]
+        if mode is not None and mode is not task.settled:
+            task.queued = True
+            queue.append(task)
+    while queue:
+        task = queue.popleft()
+        task.queued, task.settled = False, task.mode
+        key: tuple[Any, ...] = (task.signature, task.mode, *map(_STATE_OF, task.cells))
+        changes = steps.get(key)
+        if changes is None:
+            changes = steps[key] = _step(key[0], key[1], key[2:])
+        for port, state in changes:
+            cell = task.cells[port]
+            if cell.state is key[2 + port]:  # else a value is at two ports
+                cell.state = state
+                for other in cell.tasks:
+                    other.settled = None
+                    if not other.queued and other.mode is not None:
+                        other.queued = True
+                        queue.append(other)
+
+
+def _inside_out(scope: Scope) -> Iterator[Node]:
+    """The nodes in program order, with what control flow passes along after its regions."""
+    for step in scope.steps:
+        if isinstance(step, Control):
+            for inner in step.scopes:
+                yield from _inside_out(inner)
+            yield from step.nodes
+        else:
+            yield step
+
+
+def _waits_for_other_users(node: Node) -> bool:
+    if node.op.name in (PORT, PASSED) or (node.op.name == CONSTRAINT and node.op.info.forward != node.op.info.backward):
+        return False
     return any(edge and len(edge.uses) > 1 and edge.type.rank for edge in node.edges[: node.signature.operands])
 
 
@@ -121,21 +169,36 @@ def _annotations(problem: Problem) -> dict[Edge, Annotation]:
         speaks = op.name == CONSTRAINT and op.info.backward and (op.info.binds_operand or not any(annotation.open))
         if speaks and (operand := problem.edges.get(op.operands[0])):
             inherited[operand].add(annotation)
-    return {edge: each.pop() for edge, each in inherited.items() if len(each) == 1} | stated
+    stated = {edge: each.pop() for edge, each in inherited.items() if len(each) == 1} | stated
+    return {edge: each for edge, each in stated.items() if not each.says_nothing}
 
 
-def _group_nodes(problem: Problem) -> list[Node]:
-    """An identity among the members of each sharding group."""
+def _ties(problem: Problem) -> Iterator[list[Edge]]:
+    """Values that share one sharding: a loop's result with its arguments, and the members of a group."""
+    for node in problem.nodes:
+        if node.op.name == PASSED and len(node.op.results) > 1:
+            yield [problem.edges[value] for value in node.op.results]
     members: dict[tuple[object, ...], list[Edge]] = defaultdict(list)
     for op in problem.hints:
         if op.info.group is not None and (edge := problem.edges.get(op.operands[0])):
-            members[op.info.group, edge.type.shape, edge.manual].append(edge)
-    nodes = []
-    for edges in members.values():
-        op = Op(PASSED, [edge.value for edge in edges], (), manual=edges[0].manual)
-        nodes.append(Node(op, problem.signatures.of(op), 1.0))
-        nodes[-1].edges += edges
-    return nodes
+            # A value joins through an empty constraint, which stands for it.
+            joiner = edge.source
+            behind = joiner.edges[0] if joiner.op.name == CONSTRAINT and joiner.op.info == Constraint() else None
+            members[op.info.group, edge.type.shape, edge.manual] += (edge, behind) if behind else (edge,)
+    yield from members.values()
+
+
+def _merged(ties: Iterable[list[Edge]]) -> list[list[Edge]]:
+    """Ties that have a value in common become one."""
+    tie_of: dict[Edge, list[Edge]] = {}
+    for edges in ties:
+        for edge in edges:
+            larger, smaller = tie_of.setdefault(edges[0], edges[:1]), tie_of.setdefault(edge, [edge])
+            if larger is not smaller:
+                larger, smaller = sorted((larger, smaller), key=len, reverse=True)
+                larger += smaller
+                tie_of.update(dict.fromkeys(smaller, larger))
+    return [tie for edge, tie in tie_of.items() if edge is tie[0]]
 
 
 def _activated(state: _State | None, annotation: Annotation, priority: int) -> _State:
