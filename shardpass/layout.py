@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -79,10 +80,11 @@ class Layout(Interned):
     Along the `partial` axes devices hold terms, which the op named by `combiner` has yet to combine.
     """
 
-    __slots__ = ("axes", "combiner", "dims", "partial", "tile_types", "tiles")
+    __slots__ = ("axes", "combiner", "counts", "dims", "partial", "tile_types", "tiles")
     dims: tuple[Axes, ...]
     partial: Axes
     combiner: str
+    counts: tuple[int, ...]  # the tiles of each dimension
     tiles: int
     axes: Axes  # of all dimensions
     tile_types: dict[Any, Any]  # the memo of `Type.local`
@@ -93,8 +95,8 @@ class Layout(Interned):
 
     def _fill(self, *fields: Any) -> None:
         self.dims, self.partial, self.combiner = fields
-        self.axes = sum(self.dims, ())
-        self.tiles, self.tile_types = count(self.axes), {}
+        self.axes, self.counts = sum(self.dims, ()), tuple(map(count, self.dims))
+        self.tiles, self.tile_types = math.prod(self.counts), {}
 
     @property
     def order(self) -> tuple[object, ...]:
@@ -112,7 +114,7 @@ class Layout(Interned):
         return Layout((*self.dims[:dim], axes, *self.dims[dim + 1 :]), self.partial, self.combiner)
 
     def local_shape(self, shape: Shape) -> Shape:
-        return tuple(map(tile_size, shape, self.dims)) if self.tiles > 1 else shape
+        return tuple([-(-size // n) for size, n in zip(shape, self.counts)]) if self.tiles > 1 else shape
 
     def __repr__(self) -> str:
         return f"{[list(axes) for axes in self.dims]}" + (

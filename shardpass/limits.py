@@ -20,6 +20,7 @@ MAX_INLINED_OPS = 2_000_000
 
 _RECURSION_LIMIT = 30 * MAX_NESTING
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 5_000_000
+_WORTH_AGEING, _AGED_BETWEEN_COLLECTIONS = 20_000, 500_000
 
 _CHUNK = 1 << 22
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'()[]{}<>"/\n'))
@@ -78,7 +79,7 @@ class _Headroom:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._runs = 0
+        self._runs = self._aged = 0
         self._saved = sys.getrecursionlimit(), gc.get_threshold()
 
     def enter(self) -> None:
@@ -96,8 +97,25 @@ class _Headroom:
             self._runs -= 1
             if not self._runs:
                 recursion, thresholds = self._saved
+                self._age_objects()
                 gc.set_threshold(*thresholds)
                 sys.setrecursionlimit(recursion)
+
+    def _age_objects(self) -> None:
+        """Most of what a run has made is still alive, so move it to the oldest generation without scanning it.
+
+        The collector does not count those, so once they are many they get a full collection here.
+        """
+        young = gc.get_count()[0]
+        if young < _WORTH_AGEING or not gc.isenabled() or gc.get_freeze_count():
+            return
+        if self._aged > _AGED_BETWEEN_COLLECTIONS:
+            self._aged = 0
+            gc.collect()
+        else:
+            gc.freeze()
+            gc.unfreeze()
+        self._aged += young
 
 
 _HEADROOM = _Headroom()

@@ -31,19 +31,24 @@ class State(NamedTuple):
         return count(sum(self.dims, ()))
 
     def edited(self, changes: dict[int, Axes], reduced: Axes = ()) -> State:
-        dims = tuple(changes.get(d, axes) for d, axes in enumerate(self.dims))
-        return State(dims, tuple(axis for axis in self.partial if axis not in reduced))
+        dims = list(self.dims)
+        for d, axes in changes.items():
+            dims[d] = axes
+        return State(tuple(dims), _without(self.partial, reduced))
 
 
 def crossed_axes(kind: str, before: State | Layout, after: State | Layout) -> Axes:
     """The axes along which a move sends data."""
     if kind in (REDUCE, REDUCE_SCATTER):
-        return tuple(axis for axis in before.partial if axis not in after.partial)
-    lost = [axis for old, new in zip(before.dims, after.dims) for axis in old[len(common_prefix(old, new)) :]]
-    return tuple(lost)
+        return _without(before.partial, after.partial)
+    lost: Axes = ()
+    for old, new in zip(before.dims, after.dims):
+        if old and old != new:
+            lost += old[len(common_prefix(old, new)) :]
+    return lost
 
 
-def price_of(kind: str, before: State | Layout, after: State | Layout, size: float, model: CostModel) -> float:
+def price_of(kind: str, before: State, after: State, size: float, model: CostModel) -> float:
     """`size` is the bytes of the whole tensor."""
     if kind in LOCAL:
         return 0.0
@@ -60,16 +65,21 @@ class MoveSearch:
     def __init__(self, source: State, target: State, room: tuple[int, ...], spare: Axes) -> None:
         self._start, self._goal = source, target
         self._room, self._fewest_tiles = room, min(source.tiles, target.tiles)
-        self._wanted, self._spare = tuple(axis for axes in target.dims for axis in axes), spare
+        self._wanted, self._spare = sum(target.dims, ()), spare
+        self._goal_tiles = target.tiles
         self._follows = {a: b for axes in target.dims for a, b in itertools.pairwise(axes)}
 
     def run(self, size: float, model: CostModel) -> list[tuple[str, State]]:
         """The moves, each with the layout after it. `size` is the bytes of the whole tensor."""
+        if direct := self._direct():
+            return [(direct, self._goal)]
         order = itertools.count()
-        queue: list[tuple[float, int, float, State, tuple[tuple[str, State], ...]]] = [(0, 0, 0, self._start, ())]
+        # The bound, a tie-break, the price so far, that price without the last move, the state, and the moves.
+        queue: list[tuple[float, int, float, float, State, tuple[tuple[str, State], ...]]]
+        queue = [(0, 0, 0, 0, self._start, ())]
         visited: set[State] = set()
         while queue and len(visited) < _MAX_EXPANSIONS:
-            _, _, spent, state, path = heapq.heappop(queue)
+            _, _, spent, before_last, state, path = heapq.heappop(queue)
             if state in visited:
                 continue
             if state.dims == self._goal.dims and not self._pending(state):
@@ -80,15 +90,24 @@ class MoveSearch:
                     continue
                 before, earlier, base = state, path, spent
                 if path and kind in _FUSES and path[-1][0] == kind:
-                    before, earlier = path[-2][1] if len(path) > 1 else self._start, path[:-1]
-                    base -= price_of(kind, before, state, size, model) + _STEP_PRICE
+                    before, earlier, base = path[-2][1] if len(path) > 1 else self._start, path[:-1], before_last
                 price = base + price_of(kind, before, after, size, model) + _STEP_PRICE
                 bound = price + self._least_price(after, size, model)
-                heapq.heappush(queue, (bound, -next(order), price, after, (*earlier, (kind, after))))
+                heapq.heappush(queue, (bound, -next(order), price, base, after, (*earlier, (kind, after))))
         return self._by_gathering()
 
+    def _direct(self) -> str | None:
+        """The one move that suffices, where a device then receives only what it needs and does not hold."""
+        start, goal = self._start, self._goal
+        if start.partial != goal.partial or start == goal:
+            return None
+        for kind, coarse, fine in (SLICE, start, goal), (GATHER, goal, start):
+            if all(more[: len(less)] == less for less, more in zip(coarse.dims, fine.dims)):
+                return kind
+        return None
+
     def _pending(self, state: State) -> Axes:
-        return tuple(axis for axis in state.partial if axis not in self._goal.partial)
+        return _without(state.partial, self._goal.partial)
 
     def _least_price(self, state: State, size: float, model: CostModel) -> float:
         """What some device needs and does not hold."""
@@ -96,23 +115,24 @@ class MoveSearch:
             return 0.0
         held = 0.0 if state.partial else size
         for have, want in zip(state.dims, self._goal.dims):
+            if not held:
+                break
             shorter, longer = (have, want) if len(have) <= len(want) else (want, have)
             held = held / count(longer) if longer[: len(shorter)] == shorter else 0.0
-        missing = size / self._goal.tiles - held
+        missing = size / self._goal_tiles - held
         return model.least_price(missing) if missing > size * 1e-12 else 0.0
 
     def _moves(self, state: State) -> Iterator[tuple[str, State]]:
         dims, goal = state.dims, self._goal.dims
-        taken = clashes(axis for axes in (*dims, state.partial) for axis in axes)
+        taken = clashes(sum(dims, state.partial))
         right = [len(common_prefix(have, want)) for have, want in zip(dims, goal)]
 
         def towards_goal(usable: set[Axis]) -> dict[int, Axes]:
             """The dimensions that are right so far, extended by as many of their next axes as are usable."""
             extended = {}
             for d, have in enumerate(dims):
-                more = tuple(itertools.takewhile(usable.__contains__, goal[d][len(have) :]))
-                if more and right[d] == len(have):
-                    extended[d] = have + more
+                if right[d] == len(have) < len(goal[d]) and goal[d][len(have)] in usable:
+                    extended[d] = have + tuple(itertools.takewhile(usable.__contains__, goal[d][len(have) :]))
             return extended
 
         if sliced := towards_goal({axis for axis in self._wanted if not axis.bit & taken}):
@@ -153,7 +173,7 @@ class MoveSearch:
 
     def _placements(self, state: State, axes: Axes) -> Iterator[tuple[int, Axes]]:
         """Ways to append some of the axes to a dimension: a mesh axis, or just enough for the goal's tile count."""
-        for run in by_mesh_axis(axes):
+        for run in by_mesh_axis(axes) if axes else ():
             idle_seen = set()
             for d, have in enumerate(state.dims):
                 room, (missing, rest) = self._room[d] // count(have), divmod(count(self._goal.dims[d]), count(have))
@@ -204,6 +224,10 @@ class MoveSearch:
         common = State(tuple(map(common_prefix, start.dims, goal.dims)), reduced.partial)
         stages = (REDUCE, reduced), (GATHER, common), (SLICE, State(goal.dims, reduced.partial)), (MASK, goal)
         return [stage for stage, before in zip(stages, (start, *(s for _, s in stages))) if stage[1] != before]
+
+
+def _without(axes: Axes, removed: Axes) -> Axes:
+    return tuple([axis for axis in axes if axis not in removed]) if axes and removed else axes
 
 
 def _without_suffix(axes: Axes, removable: set[Axis]) -> Axes:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from shardpass.cost import CostModel
+from shardpass.cost import CostModel, received
 from shardpass.devices import Devices, Grid, coordinates
 from shardpass.graph.types import Type
-from shardpass.layout import Axes, Layout, Shape, count, tile_size
-from shardpass.planning.moves import MoveSearch, State, price_of
+from shardpass.layout import Axes, Layout, Shape, count
+from shardpass.planning.moves import LOCAL, MoveSearch, State, crossed_axes
 from shardpass.planning.shift import launch_length, plan_rounds, total_length
 
 # Changes how far each dimension is padded: locally where it is whole, by a shift where it is split.
@@ -46,26 +47,45 @@ class Routes(NamedTuple):
     price: float
 
 
+class _Course:
+    """Moves between two layouts that split a tensor evenly. Their price is linear in its size."""
+
+    __slots__ = ("_launches", "_per_byte", "moves")
+
+    def __init__(self, start: State, moves: list[tuple[str, State]], model: CostModel) -> None:
+        self.moves, self._per_byte, self._launches = moves, 0.0, 0.0
+        for kind, after in moves:
+            if kind not in LOCAL:
+                axes = crossed_axes(kind, start, after)
+                self._per_byte += model.price(received(kind, 1 / start.tiles, count(axes)), axes, launches=0)
+                self._launches += model.price(0, axes)
+            start = after
+
+    def price(self, size: int) -> float:
+        return self._per_byte * size + self._launches
+
+
 class ReshardPlanner:
     """`manual` always names the axes that a plan must leave alone."""
 
     def __init__(self, devices: Devices, model: CostModel) -> None:
         self._devices, self._model = devices, model
         self._plans: dict[tuple[object, ...], Plan] = {}
-        self._moves: dict[tuple[object, ...], list[tuple[str, State]]] = {}
+        self._prices: dict[tuple[object, ...], float] = {}
+        self._courses: dict[tuple[object, ...], _Course] = {}
         self._routes: dict[tuple[object, ...], Routes] = {}
 
     def routes(self, type: Type, source: Layout, wanted: frozenset[Layout], manual: Axes = ()) -> Routes:
         """The cheapest found way to have a value in all of the wanted layouts, each made from one at hand."""
-        key = type, source, wanted, manual
+        others = wanted - {source}
+        if len(others) <= 1:
+            return Routes(dict.fromkeys(others, source), self.price(type, source, *others, manual) if others else 0.0)
+        key = type, source, others, manual
         found = self._routes.get(key)
         if found is None:
-            targets = sorted(wanted - {source}, key=lambda layout: layout.order)
-            found = self._grow(type, source, targets, manual, nearest_first=False)
-            if len(targets) > 1:
-                other = self._grow(type, source, targets, manual, nearest_first=True)
-                found = other if other.price <= found.price else found
-            self._routes[key] = found
+            targets = sorted(others, key=lambda layout: layout.order)
+            grown = (self._grow(type, source, targets, manual, nearest_first) for nearest_first in (True, False))
+            found = self._routes[key] = min(grown, key=lambda routes: routes.price)
         return found
 
     def _grow(self, type: Type, source: Layout, targets: list[Layout], manual: Axes, nearest_first: bool) -> Routes:
@@ -73,14 +93,29 @@ class ReshardPlanner:
         parents: dict[Layout, Layout] = {}
         total, remaining = 0.0, list(targets)
         while remaining:
-            edges = (
-                (old, new) for new in (remaining if nearest_first else remaining[:1]) for old in (source, *parents)
-            )
-            old, new = min(edges, key=lambda edge: self.plan(type, edge[0], edge[1], manual).price)
-            total += self.plan(type, old, new, manual).price
+            choices = remaining if nearest_first else remaining[:1]
+            edges = [(self.price(type, old, new, manual), old, new) for new in choices for old in (source, *parents)]
+            price, old, new = min(edges, key=operator.itemgetter(0))
+            total += price
             parents[new] = old
             remaining.remove(new)
         return Routes(parents, total)
+
+    def price(self, type: Type, source: Layout, target: Layout, manual: Axes = ()) -> float:
+        """The price of `plan`. Most plans are priced and never emitted, so plain ones are not spelled out."""
+        if source is target:
+            return 0.0
+        key = type, source, target, manual
+        found = self._prices.get(key)
+        if found is None:
+            plain = type.size and not type.opaque and source.combiner == target.combiner
+            plain = plain and not _on_two_grids(source, target)
+            if plain and _divides(source, type.shape) and _divides(target, type.shape):
+                found = self._course(type, source, target, manual)[1].price(type.bytes)
+            else:
+                found = self.plan(type, source, target, manual).price
+            self._prices[key] = found
+        return found
 
     def plan(self, type: Type, source: Layout, target: Layout, manual: Axes = ()) -> Plan:
         key = type, source, target, manual
@@ -94,7 +129,7 @@ class ReshardPlanner:
             return Plan()
         if not type.size:
             return Plan((Step(EMPTY, source, target, _padded(type.shape, target)),))
-        if source.axes and target.axes and source.axes[0].grid is not target.axes[0].grid:
+        if _on_two_grids(source, target):
             if alike := self._on_grid(source, target.axes[0].grid):
                 return self.plan(type, alike, target, manual)
             if alike := self._on_grid(target, source.axes[0].grid):
@@ -104,7 +139,7 @@ class ReshardPlanner:
 
         # Ceilings do not nest, so the collectives work on a padded shape that both layouts split evenly.
         first, last = _padded(type.shape, source), _padded(type.shape, target)
-        tiles = [math.lcm(count(old), count(new)) for old, new in zip(source.dims, target.dims)]
+        tiles = map(math.lcm, source.counts, target.counts)
         padded = tuple(-(-size // n) * n for size, n in zip(type.shape, tiles))
         plan = self._resize(type, source, first, padded)
         plan = plan.then(self._even(type.with_shape(padded), source, target, manual))
@@ -150,30 +185,47 @@ class ReshardPlanner:
         return plan
 
     def _even(self, type: Type, source: Layout, target: Layout, manual: Axes) -> Plan:
-        """Problems share a search if they differ only in the order of dimensions, in idle ones, or a little in size."""
-        rooms = [math.gcd(size, self._devices.size) for size in type.shape]
-        busy = [d for d, (old, new) in enumerate(zip(source.dims, target.dims)) if old or new]
-        idle = [d for d in range(type.rank) if d not in busy]
-        order = sorted(busy, key=lambda d: (source.dims[d], target.dims[d]))
-        if idle and source.partial:  # a sum may be scattered over any dimension
-            order.append(max(idle, key=rooms.__getitem__))
-        start, goal = (State(tuple(each.dims[d] for d in order), each.partial) for each in (source, target))
-        room = tuple(rooms[d] for d in order)
-        rough_size = 16.0 ** (min(type.bytes, self._model.launches_vanish_at).bit_length() // 4)
-        key = start, goal, room, manual, rough_size
-        if key not in self._moves:
-            spare = self._devices.free_axes(manual, (*source.axes, *source.partial, *target.axes))
-            self._moves[key] = MoveSearch(start, goal, room, spare).run(rough_size, self._model)
-        steps, price, before, dims = [], 0.0, source, list(source.dims)
-        for kind, state in self._moves[key]:
+        order, course = self._course(type, source, target, manual)
+        steps, before, dims = [], source, list(source.dims)
+        for kind, state in course.moves:
             for d, axes in zip(order, state.dims):
                 dims[d] = axes
             after = Layout(dims, state.partial, target.combiner if target.partial else source.combiner)
             steps.append(Step(kind, before, after, type.shape))
-            price += price_of(kind, before, after, type.bytes, self._model)
             before = after
-        return Plan(tuple(steps), price)
+        return Plan(tuple(steps), course.price(type.bytes))
+
+    def _course(self, type: Type, source: Layout, target: Layout, manual: Axes) -> tuple[tuple[int, ...], _Course]:
+        """The dimensions that take part, and the moves among them.
+
+        Problems share a search if they differ only in the order of dimensions, in idle ones, or a little in size.
+        """
+        size = self._devices.size
+        ends = list(zip(source.dims, target.dims, range(type.rank)))
+        busy = sorted([end for end in ends if end[0] or end[1]])
+        if source.partial and len(busy) < len(ends):  # a sum may be scattered over any dimension
+            idle = [end for end in ends if not end[0] and not end[1]]
+            busy.append(max(idle, key=lambda end: math.gcd(type.shape[end[2]], size)))
+        old, new, order = zip(*busy) if busy else ((), (), ())
+        room = tuple([math.gcd(type.shape[d], size) for d in order])
+        rough_size = 16.0 ** (min(type.bytes, self._model.launches_vanish_at).bit_length() // 4)
+        key = old, source.partial, new, target.partial, room, manual, rough_size
+        course = self._courses.get(key)
+        if course is None:
+            start = State(old, source.partial)
+            spare = self._devices.free_axes(manual, source.axes + source.partial + target.axes)
+            moves = MoveSearch(start, State(new, target.partial), room, spare).run(rough_size, self._model)
+            course = self._courses[key] = _Course(start, moves, self._model)
+        return order, course
+
+
+def _on_two_grids(source: Layout, target: Layout) -> bool:
+    return bool(source.axes and target.axes and source.axes[0].grid is not target.axes[0].grid)
+
+
+def _divides(layout: Layout, shape: Shape) -> bool:
+    return not any(map(operator.mod, shape, layout.counts))
 
 
 def _padded(shape: Shape, layout: Layout) -> Shape:
-    return tuple(tile_size(size, axes) * count(axes) for size, axes in zip(shape, layout.dims))
+    return tuple(map(operator.mul, layout.local_shape(shape), layout.counts))

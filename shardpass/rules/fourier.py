@@ -124,7 +124,7 @@ class _Stages:
             dims = self.ready(step, todo)
             if todo and not dims:
                 continue
-            price = b.target.planner.plan(self.type(todo), layout, step, b.manual).price
+            price = b.target.planner.price(self.type(todo), layout, step, b.manual)
             if price < best[0]:
                 rest = tuple(d for d in todo if d not in dims)
                 more, stages = self.cheapest(step, rest, best[0] - price) if todo else (0.0, [])

@@ -5,9 +5,12 @@ All members of a class take one strategy. The price of the folded problem is exa
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from shardpass.graph.types import Type
-from shardpass.layout import Axes
+from shardpass.layout import Axes, Layout
 from shardpass.solve.problem import Node, Problem
+from shardpass.solve.signature import Strategy
 
 # Ops are alike if everything within this many steps of them is. A small problem is not folded.
 _RADIUS = 3
@@ -15,23 +18,40 @@ _FOLD_FROM = 300
 
 
 class OpClass:
-    __slots__ = ("frozen", "limit", "links", "members", "signature", "strategy", "weight")
+    """`sockets` says, for each port that has a link, which of the link's ends it is."""
+
+    __slots__ = ("frozen", "limit", "links", "members", "signature", "sockets", "strategy", "weight")
 
     def __init__(self, first: Node) -> None:
         self.signature, self.strategy, self.limit = first.signature, first.strategy, first.limit
         self.frozen, self.weight = first.frozen, 0.0
         self.members: list[Node] = []
         self.links: list[Link] = []
+        self.sockets: list[tuple[int, Link, int]] = []
+
+    def take(self, strategy: Strategy) -> None:
+        self.strategy, layouts = strategy, strategy.layouts
+        for port, link, index in self.sockets:
+            link.layouts[index] = layouts[port]
 
 
 class Link:
-    """Values with the same `ends`: the port that makes them, then their users. `kind` numbers (type, manual)."""
+    """Values with the same `ends`: the port that makes them, then their users.
 
-    __slots__ = ("ends", "kind", "manual", "price", "type", "weight")
+    The search keeps the `layouts` at the ends, and `prices` for one value by those layouts.
+    """
 
-    def __init__(self, type: Type, manual: Axes, kind: int, ends: tuple[tuple[OpClass, int], ...]) -> None:
-        self.type, self.manual, self.kind, self.ends = type, manual, kind, ends
+    __slots__ = ("ends", "layouts", "manual", "price", "prices", "type", "weight")
+    layouts: list[Layout]
+    prices: Mapping[tuple[Layout, ...], float]
+
+    def __init__(self, type: Type, manual: Axes, ends: tuple[tuple[OpClass, int], ...]) -> None:
+        self.type, self.manual, self.ends = type, manual, ends
         self.weight = self.price = 0.0
+        for index, (end, port) in enumerate(ends):
+            end.sockets.append((port, self, index))
+            if not end.links or end.links[-1] is not self:
+                end.links.append(self)
 
 
 def fold(problem: Problem) -> tuple[list[OpClass], list[Link]]:
@@ -48,16 +68,12 @@ def fold(problem: Problem) -> tuple[list[OpClass], list[Link]]:
         class_of[node] = own
 
     links: dict[tuple[object, ...], Link] = {}
-    kinds: dict[tuple[Type, Axes], int] = {}
     for edge in problem.edges.values():
         if edge.uses:
             ends = ((class_of[edge.source], edge.port), *{(class_of[node], port): None for node, port in edge.uses})
             link = links.get(ends)
             if link is None:
-                kind = kinds.setdefault((edge.type, edge.manual), len(kinds))
-                link = links[ends] = Link(edge.type, edge.manual, kind, ends)
-                for end in dict.fromkeys(end for end, _ in ends):
-                    end.links.append(link)
+                link = links[ends] = Link(edge.type, edge.manual, ends)
             link.weight += edge.weight
     return list(classes.values()), list(links.values())
 

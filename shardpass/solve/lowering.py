@@ -177,10 +177,9 @@ class Lowering:
     def _without_traffic(self, signature: Signature, wanted: Layout) -> Strategy:
         for rule in signature.rules:
             strategy = signature.strategy(rule, signature.merged(rule, [(signature.operands, wanted)]))
-            if strategy and not strategy.price:
-                plan = self._target.planner.plan(signature.types[-1], strategy.layouts[-1], wanted)
-                if not plan.price:
-                    return strategy
+            local = strategy and not strategy.price
+            if strategy and local and not self._target.planner.price(signature.types[-1], strategy.layouts[-1], wanted):
+                return strategy
         return signature.replicated
 
     def _reshard(self, type: Type, source: Layout, target: Layout, manual: Axes) -> Block:

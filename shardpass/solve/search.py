@@ -7,12 +7,14 @@ This carries a reshard to the narrowest tensor, and a pending sum to where it me
 
 from __future__ import annotations
 
+import functools
 import heapq
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from shardpass.layout import Layout
+from shardpass.graph.types import Type
+from shardpass.layout import Axes, Layout
 from shardpass.planning.reshard import ReshardPlanner
 from shardpass.solve.classes import Link, OpClass
 from shardpass.solve.signature import Strategy
@@ -44,6 +46,21 @@ class Reach(NamedTuple):
 REACHES = (Reach(6, 1.5, 2, 0.005), Reach(16, 4.0, 4, 0.005), Reach(40, 24.0, 64, 0.0))
 
 
+class _Prices(dict[tuple[Layout, ...], float]):
+    """What a value of one type costs, by the layout in which it is made and those in which it is used."""
+
+    def __init__(self, planner: ReshardPlanner, type: Type, manual: Axes, touch: float) -> None:
+        self._planner, self._type, self._manual, self._touch = planner, type, manual, touch
+
+    def __missing__(self, layouts: tuple[Layout, ...]) -> float:
+        routes = self._planner.routes(self._type, layouts[0], frozenset(layouts[1:]), self._manual)
+        copies = 0
+        for layout in routes.parents:
+            copies += self._type.local(layout).bytes
+        price = self[layouts] = routes.price + self._touch * copies
+        return price
+
+
 class Search:
     """`touch` is the price of a byte that a device reads or writes, where a byte that it receives costs 1.
 
@@ -53,11 +70,13 @@ class Search:
     def __init__(self, planner: ReshardPlanner, touch: float, reassociate: bool, effort: int) -> None:
         self._planner, self._touch, self._reassociate = planner, touch, reassociate
         self._effort, self._reserve, self._progress = _STAMINA, effort - _STAMINA, 0.0
-        self._prices: dict[tuple[object, ...], float] = {}
 
     def improve(self, classes: list[OpClass], links: list[Link]) -> None:
+        prices = functools.cache(lambda type, manual: _Prices(self._planner, type, manual, self._touch))
         for link in links:
-            link.price = self._price(link)
+            link.layouts = [end.strategy.layouts[port] for end, port in link.ends]
+            link.prices = prices(link.type, link.manual)
+        _reprice(links)
         places: list[Place] = [*links, *classes]
         self._progress = _PROGRESS * sum(map(self._traffic, places))
         for reach in REACHES:
@@ -91,18 +110,8 @@ class Search:
             return place.strategy.price * place.weight
         if not place.price:
             return 0.0
-        made, *wanted = (end.strategy.layouts[port] for end, port in place.ends)
+        made, *wanted = place.layouts
         return self._planner.routes(place.type, made, frozenset(wanted), place.manual).price * place.weight
-
-    def _price(self, link: Link) -> float:
-        key = (link.kind, *[end.strategy.layouts[port] for end, port in link.ends])
-        price = self._prices.get(key)
-        if price is None:
-            made, *wanted = (end.strategy.layouts[port] for end, port in link.ends)
-            routes = self._planner.routes(link.type, made, frozenset(wanted), link.manual)
-            copies = sum(link.type.local(layout).bytes for layout in routes.parents)
-            price = self._prices[key] = routes.price + self._touch * copies
-        return price * link.weight
 
     def _allowed(self, op: OpClass, strategy: Strategy) -> bool:
         reassociates = strategy.pending and not strategy.rule.annotation
@@ -111,31 +120,27 @@ class Search:
     def _openings(self, place: Place) -> Iterator[Move]:
         """Let each end of a link adopt another's layout, or a costly op split other factors."""
         if isinstance(place, Link):
-            layouts = dict.fromkeys(end.strategy.layouts[port] for end, port in place.ends)
+            layouts = dict.fromkeys(place.layouts)
             for (end, port), layout in itertools.product(place.ends, layouts):
-                yield from self._followers(end, port, layout)
+                yield from ((end, follower) for follower in self._followers(end, port, layout))
         for end in [place] if isinstance(place, OpClass) else [end for end, _ in place.ends if end.limit >= 1]:
             if not end.frozen:
                 yield from ((end, s) for s in end.signature.neighbours(end.strategy) if self._allowed(end, s))
 
-    def _followers(self, op: OpClass, port: int, layout: Layout) -> list[Move]:
+    def _followers(self, op: OpClass, port: int, layout: Layout) -> list[Strategy]:
         if op.frozen or op.strategy.layouts[port] is layout:
             return []
-        return [(op, each) for each in op.signature.adapted(op.strategy, port, layout) if self._allowed(op, each)]
+        return [each for each in op.signature.adapted(op.strategy, port, layout) if self._allowed(op, each)]
 
     def _delta(self, op: OpClass, strategy: Strategy) -> float:
         self._effort -= 1
-        current, op.strategy = op.strategy, strategy
+        current = op.strategy
         delta = op.weight * (strategy.price - current.price + self._touch * (strategy.touched - current.touched))
+        op.take(strategy)
         for link in op.links:
-            delta += self._price(link) - link.price
-        op.strategy = current
+            delta += link.prices[tuple(link.layouts)] * link.weight - link.price
+        op.take(current)
         return delta
-
-    def _assign(self, op: OpClass, strategy: Strategy) -> None:
-        op.strategy = strategy
-        for link in op.links:
-            link.price = self._price(link)
 
     def _chain(
         self, opening: tuple[float, int, OpClass, Strategy], stake: float, reach: Reach
@@ -158,20 +163,25 @@ class Search:
             if total + delta - best > reach.climb * stake:
                 break
             old = before[op] = op.strategy
-            self._assign(op, strategy)
+            op.take(strategy)
+            _reprice(op.links)
             total, fresh_from = total + delta, next(order)
             if total < best - _ROUNDING * stake:
                 best, kept = total, len(before)
-            for link in op.links:
-                for own, port in link.ends if link.price else ():
-                    if own is op and (layout := strategy.layouts[port]) is not old.layouts[port]:
-                        # Making terms of a whole value is free, but its producer may have had them to begin with.
-                        for end, far in link.ends if layout.partial or link.price > reach.least * stake else ():
-                            for move in self._followers(end, far, layout) if end not in before else ():
-                                heapq.heappush(queue, (self._delta(*move), next(order), *move))
+            for port, link, _ in op.sockets:
+                layout = strategy.layouts[port]
+                # Making terms of a whole value is free, but its producer may have had them to begin with.
+                if layout is not old.layouts[port] and link.price > (0 if layout.partial else reach.least * stake):
+                    for end, far in link.ends:
+                        for follower in self._followers(end, far, layout) if end not in before else ():
+                            heapq.heappush(queue, (self._delta(end, follower), next(order), end, follower))
         trail = list(before)
         for op in trail[kept:]:
-            op.strategy = before[op]
-        for link in {link: None for op in trail[kept:] for link in op.links}:
-            link.price = self._price(link)
+            op.take(before[op])
+        _reprice({link for op in trail[kept:] for link in op.links})
         return -best, trail[:kept]
+
+
+def _reprice(links: Iterable[Link]) -> None:
+    for link in links:
+        link.price = link.prices[tuple(link.layouts)] * link.weight

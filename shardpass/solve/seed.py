@@ -39,7 +39,7 @@ def _choose(signature: Signature, layouts: Layouts) -> tuple[Strategy, float]:
         total = strategy.price
         for port, wish in wishes:
             ends = (wish, strategy.layouts[port]) if port < operands else (strategy.layouts[port], wish)
-            total += planner.plan(signature.types[port], *ends, manual).price
+            total += planner.price(signature.types[port], *ends, manual)
         return total, strategy.touched
 
     return min(
