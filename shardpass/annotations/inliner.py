@@ -37,6 +37,7 @@ from shardpass.graph.ops import (
     captures,
     is_effect,
     leaf_ranges,
+    type_of,
     uses,
     walk,
 )
@@ -192,7 +193,7 @@ class Inliner:
             try:
                 if handler and name == "stablehlo.custom_call":
                     _check_marker(op)
-                results = (handler or self._plain)(op, [values[operand] for operand in op.operands], frame)
+                results = (handler or self._plain)(op, list(map(values.__getitem__, op.operands)), frame)
             except ShardpassError as error:
                 raise error.at(position_of(op.loc)) from None
             values.update(zip(op.results, results))
@@ -216,7 +217,7 @@ class Inliner:
             self._stripped[attrs] = stripped(attrs) if is_annotated(attrs) else None
         bare = self._stripped[attrs]
         loc = op.loc if frame.caller is None else self._loc(op, frame)
-        copy = Op(name, operands, [value.type for value in op.results], bare or attrs, (), loc, frame.manual)
+        copy = Op(name, operands, map(type_of, op.results), bare or attrs, (), loc, frame.manual)
         if frame.inherited is not None:
             copy.attrs = self._inherit(copy.attrs, frame.inherited)
         if op.regions:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from shardpass.graph.attrs import NO_ATTRS, Attrs, i64, i64_array
-from shardpass.graph.ops import CONTROL_FLOW, Block, Op, Value, is_pure
+from shardpass.graph.ops import CONTROL_FLOW, Block, Op, Value, is_pure, type_of
 from shardpass.graph.types import INDEX, Scalar, Type
 
 
@@ -43,6 +43,10 @@ class Builder:
 
     def inline(self, block: Block, arguments: Sequence[Value], outer: dict[Value, Value] | None = None) -> list[Value]:
         """Copy a block and give its results. `outer` maps the values that it reads from outside."""
+        if len(block.ops) == 1 and outer is None:  # most ops are partitioned into one op on the same operands
+            op = block.ops[0]
+            if op.operands == block.arguments and op.results == block.results and op.name not in CONTROL_FLOW:
+                return self.emit(op.name, arguments, map(type_of, op.results), op.attrs, op.regions, op.info)
         values = {} if outer is None else outer
         values.update(zip(block.arguments, arguments))
         for op in block.ops:

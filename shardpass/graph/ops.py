@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from shardpass.graph.attrs import NO_ATTRS, Attrs
@@ -58,6 +59,9 @@ class Value:
         return self.type.shape
 
 
+type_of: Callable[[Value], Type] = attrgetter("type")
+
+
 class Op:
     """`manual` lists the axes along which the op is already per-device code. `loc` is an `ir.Location`."""
 
@@ -76,7 +80,9 @@ class Op:
     ) -> None:
         self.name, self.operands, self.attrs, self.regions = name, operands, attrs, regions
         self.loc, self.manual, self.info = loc, manual, info
-        self.results = [Value(type, self) for type in types]
+        self.results: list[Value] = []
+        for type in types:  # in this, the hottest line, a comprehension would cost more than its one item
+            self.results.append(Value(type, self))
 
     @property
     def result(self) -> Value:

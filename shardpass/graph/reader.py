@@ -92,11 +92,16 @@ class Reader:
             attrs = known_attrs.get(items)
             if attrs is None:
                 attrs = known_attrs[items] = Attrs(dict(items))
-            # Indexing is quicker than iterating, which ends in a C++ exception.
-            made, used, regions = op.results, op.operands, op.regions
-            results = [made[i] for i in range(len(made))]
-            shaped = [types.get(type) or self._type(type) for type in [result.type for result in results]]
-            operands = [values[used[i]] for i in range(len(used))]
+            made, regions = op.results, op.regions
+            operands = list(map(values.__getitem__, op.operands))
+            if len(made) == 1 and not len(regions) and not self._has_tuples:
+                result = made[0]
+                if type := types.get(result.type):  # the common case, with the fewest calls into the bindings
+                    ops.append(Op(op.name, operands, (type,), attrs, (), op.location))
+                    values[result] = ops[-1].results[0]
+                    continue
+            results = list(made)
+            shaped = [self._type(result.type) for result in results]
             blocks = tuple(self._block(regions[i], op) for i in range(len(regions))) if len(regions) else ()
             if self._has_tuples and any(isinstance(x, tuple) for x in (*operands, *shaped)):
                 lifted = self._with_tuples(op, operands, shaped, attrs, blocks, ops)

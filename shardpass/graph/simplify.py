@@ -5,7 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from shardpass.graph.builder import Builder
-from shardpass.graph.ops import BARRIER, CONSTRAINT, CONTROL_FLOW, WHILE, Block, Op, Value, is_pure, remove_dead_ops
+from shardpass.graph.ops import (
+    BARRIER,
+    CONSTRAINT,
+    CONTROL_FLOW,
+    WHILE,
+    Block,
+    Op,
+    Value,
+    is_pure,
+    remove_dead_ops,
+    type_of,
+)
 
 # Builds other ops for one op, whose operands are already simplified, and gives its new results; or gives None.
 Rewrite = Callable[[Builder, Op], Sequence[Value] | None]
@@ -32,7 +43,7 @@ class _Simplifier:
 
     def _add(self, op: Op, ops: list[Op], known: dict[tuple[object, ...], list[Value]], rewrite: bool = True) -> None:
         replaced, name = self._replaced, op.name
-        op.operands = [replaced.get(value, value) for value in op.operands]
+        op.operands = list(map(replaced.get, op.operands, op.operands))
         if name in CONTROL_FLOW:
             if name == WHILE:
                 self._lift_invariants(op)
@@ -51,7 +62,7 @@ class _Simplifier:
                     self._add(made, ops, known, rewrite=made.name != name)
                 replaced.update(zip(op.results, [replaced.get(value, value) for value in results]))
                 return
-        key = (name, op.attrs, op.regions, op.manual, op.info, *op.operands, *[value.type for value in op.results])
+        key = (name, op.attrs, op.regions, op.manual, op.info, *op.operands, *map(type_of, op.results))
         earlier = known.get(key)
         if earlier is not None:
             replaced.update(zip(op.results, earlier))

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from shardpass.rules.site import Site
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Factor:
     size: int
     _: KW_ONLY
@@ -60,7 +60,7 @@ class Whole(Factor):
     __slots__ = ()
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Pinned(Factor):
     """Always split by exactly these axes."""
 
@@ -116,18 +116,27 @@ class Rule:
     ports: list[tuple[tuple[int, ...], ...]] = field(init=False)
     compounds: list[tuple[int, ...]] = field(init=False)  # the dimensions of several factors
     even: list[bool] = field(init=False)
+    # For each port, the one factor of each dimension; None unless all have one, which takes any axes.
+    plain: list[tuple[int, ...] | None] = field(init=False)
 
     def __post_init__(self) -> None:
-        ports = [[_factors_of(dim) for dim in dims] for dims in (*self.operands, *self.results)]
-        self.factors = list(dict.fromkeys(factor for dims in ports for dim in dims for factor in dim))
-        index = {factor: i for i, factor in enumerate(self.factors)}
-        self.ports = [tuple([tuple([index[factor] for factor in dim]) for dim in dims]) for dims in ports]
+        index: dict[Factor, int] = {}
+
+        def numbered(dim: Dim) -> tuple[int, ...]:
+            if isinstance(dim, Factor):
+                return (index.setdefault(dim, len(index)),)
+            return tuple([index.setdefault(factor, len(index)) for factor in dim or ()])
+
+        self.ports = [tuple(map(numbered, dims)) for dims in (*self.operands, *self.results)]
+        self.factors = list(index)
         self.compounds = [dim for dims in self.ports for dim in dims if len(dim) > 1]
-        self.even = [f.even or any(i in dim for dim in self.compounds) for i, f in enumerate(self.factors)]
-
-
-def _factors_of(dim: Dim) -> tuple[Factor, ...]:
-    return () if dim is None else dim if isinstance(dim, tuple) else (dim,)
+        in_compounds = sum(self.compounds, ())
+        self.even = [factor.even or i in in_compounds for factor, i in index.items()]
+        flat = [sum(dims, ()) for dims in self.ports]
+        self.plain = [
+            own if len(own) == len(dims) and not any(map(self.even.__getitem__, own)) else None
+            for own, dims in zip(flat, self.ports)
+        ]
 
 
 def parallel(shape: Sequence[int]) -> list[Factor]:

@@ -13,7 +13,7 @@ from shardpass.rules.rule import Factor, Reduced, Rule
 from shardpass.spmd.builder import DeviceBuilder
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Site:
     """One op under one strategy. `op` has the global types, and `operands` are this device's tiles.
 

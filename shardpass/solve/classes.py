@@ -94,5 +94,6 @@ def _colours(problem: Problem) -> dict[Node, int]:
                 key = (colours[edge.source], edge.port, frozenset([(colours[node], port) for node, port in uses]))
             around[edge] = names.setdefault(key, len(names))
         names = {}
-        colours = {n: names.setdefault((colours[n], *[around[e] for e in n.edges]), len(names)) for n in nodes}
+        look = around.__getitem__
+        colours = {n: names.setdefault((colour, *map(look, n.edges)), len(names)) for n, colour in colours.items()}
     return colours

@@ -16,6 +16,7 @@ from shardpass.graph.ops import (
     Op,
     Value,
     leaf_ranges,
+    type_of,
 )
 from shardpass.layout import Annotation, Axes, Layout
 from shardpass.rules.layouts import NEEDED, PASSED, PORT
@@ -114,7 +115,7 @@ class Signatures:
 
     def of(self, op: Op) -> Signature:
         name = op.name
-        types = [value.type for value in (*op.operands, *op.results)]
+        types = map(type_of, (*op.operands, *op.results))
         key: tuple[object, ...] = (name, op.attrs, op.regions, op.manual, op.info, len(op.results), *types)
         if name not in self._reads_constants:
             self._reads_constants[name] = bool((entry := entry_for(name)) and entry.constants)
@@ -156,7 +157,9 @@ class Problem:
                 continue
             signature = signature_of(op)
             if signature.rule.cheap and len(op.results) == 1:
-                depth = max([free[v].depth if v in free else _MAX_FREE_DEPTH for v in op.operands], default=0)
+                depth = 0
+                for value in op.operands:
+                    depth = max(depth, free[value].depth) if value in free else _MAX_FREE_DEPTH
                 spreads_scalar = len(op.operands) == 1 and not op.operands[0].type.rank and op.result.type.size > 1
                 if depth < _MAX_FREE_DEPTH or spreads_scalar:
                     if depth == _MAX_FREE_DEPTH:

@@ -37,6 +37,8 @@ class Strategy:
 
 def project(rule: Rule, port: int, layout: Layout) -> dict[int, Axes]:
     """The axes that a layout puts on each factor of a port, as far as the factors can take them."""
+    if (plain := rule.plain[port]) is not None:
+        return dict(zip(plain, layout.dims))
     found = {}
     for factors, axes in zip(rule.ports[port], layout.dims):
         if len(factors) == 1 and not rule.even[factors[0]]:
@@ -61,6 +63,12 @@ def joined_dim(rule: Rule, factors: Sequence[int], split: Sequence[Axes]) -> Axe
     return axes
 
 
+def _dims_of(rule: Rule, port: int, split: Split) -> Iterable[Axes]:
+    if (plain := rule.plain[port]) is not None:
+        return map(split.__getitem__, plain)
+    return [joined_dim(rule, factors, split) for factors in rule.ports[port]]
+
+
 class Signature:
     """Ports are numbered through the operands, then the results."""
 
@@ -80,12 +88,12 @@ class Signature:
     def strategy(self, rule: Rule, split: Split, pending: Axes = (), carriers: Iterable[int] = ()) -> Strategy | None:
         """The valid strategy nearest to this split; None if its lowering refuses it."""
         key = (rule, split, pending, frozenset(carriers) if pending else frozenset())
-        if key not in self._strategies:
-            valid = self._legalised(*key)
-            if valid not in self._strategies:
-                self._strategies[valid] = self._evaluated(Strategy(*valid))
-            self._strategies[key] = self._strategies[valid]
-        return self._strategies[key]
+        known = self._strategies
+        if key in known:
+            return known[key]
+        valid = self._legalised(*key)
+        found = known[key] = known[valid] = known[valid] if valid in known else self._evaluated(Strategy(*valid))
+        return found
 
     @property
     def replicated(self) -> Strategy:
@@ -120,8 +128,14 @@ class Signature:
 
     def _evaluated(self, strategy: Strategy) -> Strategy | None:
         rule, split = strategy.rule, strategy.split
-        layouts = []
-        summed = [i for i, axes in enumerate(split) if axes and isinstance(rule.factors[i], Reduced)]
+        layouts: list[Layout] = []
+        summed, moves = [], False
+        for index, axes in enumerate(split):
+            if axes:
+                moves = moves or isinstance(rule.factors[index], Moved)
+                if isinstance(rule.factors[index], Reduced):
+                    summed.append(index)
+        strategy.touched = 0
         for port, dims in enumerate(rule.ports):
             is_result = port >= self.operands
             partial = rule.unreduced[is_result]
@@ -132,13 +146,15 @@ class Signature:
                 partial += tuple(axis for index in summed if index not in own for axis in split[index])
             if rule.once and is_result and not self.types[port].opaque:
                 partial = self.target.devices.free_axes(self.op.manual)
-            layouts.append(Layout([joined_dim(rule, factors, split) for factors in dims], partial, rule.combiner))
+            if not port or dims != rule.ports[port - 1] or partial != layouts[-1].partial:
+                layout = Layout(_dims_of(rule, port, split), partial, rule.combiner)
+            layouts.append(layout)
+            strategy.touched += self.types[port].local(layout).bytes
         strategy.layouts = tuple(layouts)
-        strategy.touched = sum(type.local(layout).bytes for type, layout in zip(self.types, layouts))
         strategy.work, strategy.price = rule.flops, 0.0
         for factor, axes in zip(rule.factors, split) if rule.flops else ():
             strategy.work *= tile_size(factor.size, axes) / (factor.size or 1)
-        if any(axes and isinstance(factor, Moved) for factor, axes in zip(rule.factors, split)):
+        if moves:
             try:
                 strategy.price = traffic_price(self.code(strategy), self.target.model)
             except InfeasibleError:
@@ -174,12 +190,13 @@ class Signature:
     ) -> Split:
         """Grant each port's wish, in order, as far as earlier ones leave room. `fixed` factors are settled."""
         fixed = fixed or {}
-        split = [fixed.get(index, ()) for index in range(len(rule.factors))]
-        taken |= clashes(
-            axis for i, axes in enumerate(split) if not isinstance(rule.factors[i], Whole) for axis in axes
-        )
-        for port, layout in wishes:
-            for index, axes in project(rule, port, layout).items():
+        split: list[Axes] = [()] * len(rule.factors)
+        for index, axes in fixed.items():
+            split[index] = axes
+            if axes and not isinstance(rule.factors[index], Whole):
+                taken |= clashes(axes)
+        for port, layout in wishes if len(fixed) < len(split) else ():
+            for index, axes in project(rule, port, layout).items() if layout.axes else ():
                 own = split[index]
                 grows = len(axes) > len(own) and index not in fixed and axes[: len(own)] == own
                 if grows and not isinstance(rule.factors[index], Whole):
@@ -190,7 +207,7 @@ class Signature:
     def rehomed(self, strategy: Strategy, wanted: Iterable[Axes], settled: Iterable[int] = ()) -> Iterator[Strategy]:
         """Variants that put the wanted axes which the strategy leaves idle on one of its other factors."""
         rule, split = strategy.rule, strategy.split
-        taken = self.barred | clashes(axis for axes in (*split, strategy.pending) for axis in axes)
+        taken = self.barred | clashes(sum(split, strategy.pending))
         idle = _unclashing(dict.fromkeys(axis for axes in wanted for axis in axes if not axis.bit & taken), taken)
         homes = [i for i, factor in enumerate(rule.factors) if i not in settled and not isinstance(factor, Whole)]
         for first in homes if idle else ():
@@ -207,7 +224,7 @@ class Signature:
         key = current, port, layout
         found = self._adapted.get(key)
         if found is None:
-            every = (each for rule in self.rules for each in self._adapted_by(rule, current, port, layout))
+            every = [each for rule in self.rules for each in self._adapted_by(rule, current, port, layout)]
             found = self._adapted[key] = _distinct(every, current)
         return found
 
