@@ -16,7 +16,8 @@ class ChooseLayouts(Pass, name="choose-layouts"):
     reassociate: bool = True
     memory_budget: int | None = None
     keep_signature: bool = False
+    thorough: bool = False
 
     def run(self, program: Program) -> None:
         for problem in program.problems():
-            choose_layouts(problem, self.reassociate, self.memory_budget, self.keep_signature)
+            choose_layouts(problem, self.reassociate, self.memory_budget, self.keep_signature, self.thorough)

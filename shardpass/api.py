@@ -108,7 +108,8 @@ def partition(
 
     Args:
       source: MLIR text, bytecode, a portable artifact, a `pathlib.Path`, or an `ir.Module`, which is left unchanged.
-      optimize: 0 keeps the propagated layouts; 1 searches for cheaper ones and combines collectives.
+      optimize: 0 keeps the propagated layouts; 1 searches for cheaper ones and combines collectives; 2 searches
+        for longer.
       reassociate: whether the search may change the order of floating-point sums.
       memory_budget: the bytes that one device may hold.
       combine_bytes: the largest size to which collectives are combined.

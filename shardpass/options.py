@@ -39,8 +39,8 @@ class Options:
     argument_specs: Sequence[Spec | None] | Mapping[int, Spec] | None = None
 
     def __post_init__(self) -> None:
-        if self.optimize not in (0, 1):
-            raise ShardpassError(f"optimize is 0 or 1, not {self.optimize!r}")
+        if self.optimize not in (0, 1, 2):
+            raise ShardpassError(f"optimize is 0, 1 or 2, not {self.optimize!r}")
         if self.form not in FORMS:
             raise ShardpassError(f"form is one of {', '.join(FORMS)}, not {self.form!r}")
         for name, least in (("memory_budget", 0), ("combine_bytes", 0), ("num_partitions", 1)):
@@ -76,7 +76,8 @@ class Options:
             create("propagate"),
         ]
         if self.optimize:
-            passes.append(create("choose-layouts", reassociate=self.reassociate, memory_budget=self.memory_budget))
+            search = {"reassociate": self.reassociate, "memory_budget": self.memory_budget}
+            passes.append(create("choose-layouts", **search, thorough=self.optimize > 1))
         passes.append(create("partition", per_axis_collectives=self.per_axis_collectives))
         if self.optimize:
             passes.append(create("limit-memory", memory_budget=self.memory_budget))

@@ -89,7 +89,7 @@ def test_an_exported_polymorphic_function():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"optimize": 2}, "optimize is 0 or 1"),
+        ({"optimize": 3}, "optimize is 0, 1 or 2"),
         ({"form": "spmd"}, "form is one of partition, replica, wrapped"),
         ({"memory_budget": "1GB"}, "memory_budget is a number"),
         ({"argument_specs": [("x",)]}, "needs a mesh"),

@@ -104,10 +104,10 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("patterns", nargs="*", metavar="PATTERN", help="the workloads to run (default: all)")
-    parser.add_argument("-O", dest="optimize", type=int, choices=(0, 1), default=1, help="as for shardpass-opt")
+    parser.add_argument("-O", dest="optimize", type=int, choices=(0, 1, 2), default=1, help="as for shardpass-opt")
     parser.add_argument("--write", action="store_true", help="update docs/benchmarks.md and docs/traffic.svg")
     flags = parser.parse_args()
-    if flags.write and (flags.patterns or not flags.optimize):
+    if flags.write and (flags.patterns or flags.optimize != 1):
         parser.error("--write publishes all workloads with the default pipeline")
     names = tables.selected(list(SMALL), flags.patterns)
     cache.modules([f"{name}.{dialect}" for name in names for dialect in cache.DIALECTS])

@@ -102,7 +102,13 @@ class _Parser(argparse.ArgumentParser):
         self._section = self.add_argument_group("partitioning")
         size = {"metavar": "SIZE", "type": option_syntax.parse_bytes}
         off = {"action": "store_false", "default": None}
-        self._add("-O", "0 skips the layout search (default 1)", dest="optimize", type=_count, choices=(0, 1))
+        self._add(
+            "-O",
+            "0 skips the layout search, 2 prolongs it (default 1)",
+            dest="optimize",
+            type=_count,
+            choices=(0, 1, 2),
+        )
         self._add("--no-reassociate", "the search keeps the order of floating-point sums", dest="reassociate", **off)
         self._add("--memory-budget", "the bytes that one device may hold, such as 16GiB", **size)
         self._add("--combine-bytes", "the largest size to which collectives are combined", **size)

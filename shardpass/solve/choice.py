@@ -16,11 +16,14 @@ _TOUCH_PRICES = (1e-3, 2e-2, 0.3, 10.0)
 # By default the peak may exceed that of the propagated layouts by this share, and by this many bytes.
 MEMORY_SLACK, MEMORY_ALLOWANCE = 0.1, 1 << 14
 
-# How many moves the search may price.
+# How many moves the search may price: in all, and without progress.
 _EFFORT, _EFFORT_PER_OP = 60_000, 10
+_STAMINA, _THOROUGH_STAMINA = 700, 30_000
 
 
-def choose_layouts(problem: Problem, reassociate: bool, memory_budget: int | None, keep_signature: bool) -> None:
+def choose_layouts(
+    problem: Problem, reassociate: bool, memory_budget: int | None, keep_signature: bool, thorough: bool = False
+) -> None:
     """Improve the strategies of a seeded problem. They stay as they are unless the new ones fit the budget."""
     for node in (*problem.arguments, *problem.results):
         node.frozen = keep_signature or any(op.info.group is not None for op in problem.hints)
@@ -36,9 +39,9 @@ def choose_layouts(problem: Problem, reassociate: bool, memory_budget: int | Non
             for node in each.members:
                 node.strategy = strategy
 
+    stamina, effort = _THOROUGH_STAMINA if thorough else _STAMINA, _EFFORT + _EFFORT_PER_OP * len(problem.nodes)
     for touch in _TOUCH_PRICES:
-        effort = _EFFORT + _EFFORT_PER_OP * len(problem.nodes)
-        Search(problem.signatures.target.planner, touch, reassociate, effort).improve(classes, links)
+        Search(problem.signatures.target.planner, touch, reassociate, stamina, effort).improve(classes, links)
         found = [each.strategy for each in classes]
         assign(found)
         peak = best[0] if found == best[1] else estimated_peak(problem)

@@ -23,7 +23,9 @@ _ROUNDING = 1e-6
 # A gain of less than this share of the traffic at a place does not send the search back to its neighbours.
 _NEGLIGIBLE = 0.005
 # Progress is a gain of this share of all traffic.
-_PROGRESS, _STAMINA = 0.002, 6000
+_PROGRESS = 0.001
+# Late progress promises more, so after it the search may go on for this many times as long as it has run, up to a cap.
+_PERSISTENCE, _MAX_EXTENSION = 5, 6000
 
 Move = tuple[OpClass, Strategy]
 Place = Link | OpClass
@@ -42,8 +44,8 @@ class Reach(NamedTuple):
     least: float
 
 
-# Most gains are near, so every place gets a short try before any gets a long one.
-REACHES = (Reach(6, 1.5, 2, 0.005), Reach(16, 4.0, 4, 0.005), Reach(40, 24.0, 64, 0.0))
+# Most gains need no climb, so every place gets a cheap try before any gets a dear one.
+REACHES = (Reach(24, 1.0, 2, 0.005), Reach(12, 2.0, 1, 0.0), Reach(40, 4.0, 2, 0.0), Reach(40, 24.0, 64, 0.0))
 
 
 class _Prices(dict[tuple[Layout, ...], float]):
@@ -64,12 +66,14 @@ class _Prices(dict[tuple[Layout, ...], float]):
 class Search:
     """`touch` is the price of a byte that a device reads or writes, where a byte that it receives costs 1.
 
-    The search ends when no chain gains, after `effort` priced moves, or after `_STAMINA` of them without progress.
+    The search ends when no chain gains, after `effort` priced moves, or, without progress, after `stamina` or more.
     """
 
-    def __init__(self, planner: ReshardPlanner, touch: float, reassociate: bool, effort: int) -> None:
+    def __init__(self, planner: ReshardPlanner, touch: float, reassociate: bool, stamina: int, effort: int) -> None:
         self._planner, self._touch, self._reassociate = planner, touch, reassociate
-        self._effort, self._reserve, self._progress = _STAMINA, effort - _STAMINA, 0.0
+        self._stamina, self._effort, self._progress = stamina, effort, 0.0
+        self._spent, self._until = 0, stamina
+        self._fruitless: set[tuple[object, ...]] = set()
 
     def improve(self, classes: list[OpClass], links: list[Link]) -> None:
         prices = functools.cache(lambda type, manual: _Prices(self._planner, type, manual, self._touch))
@@ -81,7 +85,7 @@ class Search:
         self._progress = _PROGRESS * sum(map(self._traffic, places))
         for reach in REACHES:
             todo = places
-            while todo and self._effort > 0:
+            while todo and self._spent < self._until:
                 stirred: dict[Place, None] = {}
                 for place in sorted(filter(self._traffic, todo), key=self._traffic, reverse=True):
                     for moved in self._improve_at(place, reach):
@@ -91,18 +95,24 @@ class Search:
     def _improve_at(self, place: Place, reach: Reach) -> list[OpClass]:
         """The classes that changed for a gain worth following up."""
         stake = self._traffic(place)
-        if not stake or self._effort <= 0:
+        if not stake or self._spent >= self._until:
+            return []
+        # Places with the same strategies at their ends, such as those of other layers, seldom fare better.
+        ends = place.ends if isinstance(place, Link) else ((place, -1),)
+        look = (reach, *[(end.strategy, port) for end, port in ends])
+        if look in self._fruitless:
             return []
         priced = [(self._delta(*move), 0, *move) for move in dict.fromkeys(self._openings(place))]
         for opening in sorted(priced, key=lambda entry: entry[0])[: reach.openings]:
             gain, moved = self._chain(opening, stake, reach)
             if gain > self._progress:
-                refill = min(self._reserve, _STAMINA - self._effort)
-                self._effort, self._reserve = self._effort + refill, self._reserve - refill
+                extension = max(self._stamina, min(_PERSISTENCE * self._spent, _MAX_EXTENSION))
+                self._until = min(self._spent + extension, self._effort)
             if gain > _NEGLIGIBLE * stake:
                 return moved
-            if self._effort <= 0:
+            if self._spent >= self._until:
                 break
+        self._fruitless.add(look)
         return []
 
     def _traffic(self, place: Place) -> float:
@@ -133,7 +143,7 @@ class Search:
         return [each for each in op.signature.adapted(op.strategy, port, layout) if self._allowed(op, each)]
 
     def _delta(self, op: OpClass, strategy: Strategy) -> float:
-        self._effort -= 1
+        self._spent += 1
         current = op.strategy
         delta = op.weight * (strategy.price - current.price + self._touch * (strategy.touched - current.touched))
         op.take(strategy)
