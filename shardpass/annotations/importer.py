@@ -50,7 +50,8 @@ def import_module(
         raise ShardpassError("the module has no function to partition", position_of(module.operation.location))
     _check_inlined_size(entries + helpers, functions)
     inliner = Inliner(decoder, functions, regions)
-    imported, helpers = list(map(inliner.entry, entries)), list(map(inliner.helper, helpers))
+    imported = [inliner.entry(entry, consume=len(entries + helpers) == 1) for entry in entries]
+    helpers = list(map(inliner.helper, helpers))
     main = imported[0]
     sides = (main.argument_annotations, main.body.arguments), (main.result_annotations, main.body.results)
     for stated, (own_ports, values) in zip(packed, sides):

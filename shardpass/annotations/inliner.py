@@ -63,6 +63,7 @@ class _Frame:
     caller: Any = None  # the location of the inlined call
     scalar: bool = False  # in a scalar body annotations mean nothing
     inherited: Attrs | None = None  # the inlined calls' frontend attributes, which go to each op in them
+    consumes: bool = False  # nothing reads the source again, so its ordinary ops are moved rather than copied
 
 
 def callee_of(op: Op) -> str | None:
@@ -106,6 +107,7 @@ class Inliner:
         self._inheriting: dict[tuple[Attrs, Attrs], Attrs] = {}
         self._rebound: list[tuple[dict[Value, Value], Value, Value]] = []
         self._stripped: dict[Attrs, Attrs | None] = {}
+        self._ordinary: set[tuple[str, Attrs]] = set()  # kinds of op that need no change
         self._bodies: dict[tuple[object, ...], Block] = {}
         self._stated: dict[Value, Annotation] = {}
         self._result_marks: dict[Value, Value] = {}
@@ -134,13 +136,13 @@ class Inliner:
             **dict.fromkeys((f"sdy.{name}" for name in _RESHARDS.split()), self._reshard),
         }
 
-    def entry(self, source: Function) -> Function:
+    def entry(self, source: Function, consume: bool) -> Function:
         function = _shell(source)
         body = function.body
         function.argument_annotations, function.result_annotations = self._ports(source)
         self._stated = {v: a for v, a in zip(body.arguments, function.argument_annotations) if a is not None}
         self._explicit, self._has_flat_regions = [], any(a and a.manual for a in function.annotations)
-        body.results = self._run_function(source, body.arguments, _Frame(body.ops, {}))
+        body.results = self._run_function(source, body.arguments, _Frame(body.ops, {}, consumes=consume))
         for i, value in enumerate(body.results if self._result_marks else ()):
             while value not in self._result_marks and value.op is not None and value.op.name == CONSTRAINT:
                 value = value.op.operands[0]  # the tuple that holds the results may have a sharding too
@@ -187,17 +189,21 @@ class Inliner:
         values.update(zip(block.arguments, arguments))
         for op in block.ops:
             name = op.name
+            if frame.consumes and not op.regions and (name, op.attrs) in self._ordinary:
+                op.operands, op.manual = list(map(values.get, op.operands, op.operands)), frame.manual
+                frame.ops.append(op)
+                continue
             handler = handlers.get(
                 f"@{op.attrs.string('call_target_name')}" if name == "stablehlo.custom_call" else name
             )
             try:
                 if handler and name == "stablehlo.custom_call":
                     _check_marker(op)
-                results = (handler or self._plain)(op, list(map(values.__getitem__, op.operands)), frame)
+                results = (handler or self._plain)(op, list(map(values.get, op.operands, op.operands)), frame)
             except ShardpassError as error:
                 raise error.at(position_of(op.loc)) from None
             values.update(zip(op.results, results))
-        return [values[result] for result in block.results]
+        return list(map(values.get, block.results, block.results))
 
     def _run_function(self, function: Function, arguments: Sequence[Value], frame: _Frame) -> list[Value]:
         results = self._run(function.body, arguments, frame)
@@ -224,6 +230,8 @@ class Inliner:
             self._copy_regions(op, copy, frame)
         frame.ops.append(copy)
         if bare is None and name == op.name:
+            if name not in self._handlers:
+                self._ordinary.add((name, attrs))
             return copy.results
         self.met_annotation |= name != op.name or bare is not attrs or SHARDING_RULE in attrs
         if (is_effect(copy) or name == "stablehlo.custom_call") and SHARDING_RULE not in copy.attrs:

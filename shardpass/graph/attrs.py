@@ -9,6 +9,7 @@ from typing import Any
 from shardpass.interning import Interned
 
 _INTEGER = re.compile(r"-?\d+")
+_FIELD = re.compile(r"(\w+) = (\[[^\]]*\]|\d+)")
 
 
 class Attrs(Interned):
@@ -77,8 +78,10 @@ class Attrs(Interned):
 
     def field(self, name: str, field: str) -> tuple[int, ...]:
         """One list (or lone number) of a dimension-numbers attribute."""
-        found = re.search(rf"\b{field} = (\[[^\]]*\]|\d+)", self.text(name))
-        return _integers(found[1]) if found else ()
+        if (name, Attrs.field) not in self.facts:
+            self.facts[name, Attrs.field] = {key: _integers(value) for key, value in _FIELD.findall(self.text(name))}
+        numbers: tuple[int, ...] = self.facts[name, Attrs.field].get(field, ())
+        return numbers
 
     def nested(self, name: str) -> Attrs:
         """The entries of a dictionary attribute from the input."""

@@ -24,6 +24,7 @@ class Reader:
     def __init__(self) -> None:
         self._types: dict[ir.Type, Any] = {}  # a Type, or nested tuples of them
         self._attrs: dict[tuple[Any, ...], Attrs] = {}
+        self._ports: dict[ir.Attribute, Attrs] = {}
         self._values: dict[ir.Value[Any], Any] = {}  # a Value, or nested tuples of them
         self._has_tuples = False
 
@@ -40,7 +41,7 @@ class Reader:
 
         def port_attrs(key: str, ports: int) -> list[Attrs]:
             listed = attrs.by_name.get(key)
-            return [Attrs({a.name: a.attr for a in port}) for port in listed] if listed else [NO_ATTRS] * ports
+            return list(map(self._port_attrs, listed)) if listed else [NO_ATTRS] * ports
 
         return Function(
             name=attrs.string("sym_name"),
@@ -53,6 +54,12 @@ class Reader:
             argument_locs=[argument.location for argument in source.arguments],
             return_loc=source.operations[len(source.operations) - 1].location,
         )
+
+    def _port_attrs(self, source: Any) -> Attrs:
+        found = self._ports.get(source)
+        if found is None:
+            found = self._ports[source] = Attrs({entry.name: entry.attr for entry in source})
+        return found
 
     def _type(self, source: ir.Type) -> Any:
         found = self._types.get(source)
@@ -77,6 +84,9 @@ class Reader:
         source, block, values = region.blocks[0], Block(), self._values
         for argument in source.arguments:
             shaped = self._type(argument.type)
+            if isinstance(shaped, Type):
+                block.arguments.append(values.setdefault(argument, Value(shaped)))
+                continue
             leaves = [Value(leaf) for leaf in _leaves((shaped,))]
             values[argument] = _nest(shaped, iter(leaves))
             block.arguments += leaves

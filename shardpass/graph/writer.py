@@ -67,7 +67,7 @@ class Writer:
         values, types, known_attrs, create = self._values, self._types, self._attrs, ir.Operation.create
         for op in ops:
             loc, attrs = op.loc or outer_loc, op.attrs
-            operands = [values[value] for value in op.operands]
+            operands = list(map(values.__getitem__, op.operands))
             attributes = known_attrs.get(attrs)
             if attributes is None:
                 attributes = self.attributes(attrs)

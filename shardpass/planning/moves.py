@@ -200,6 +200,8 @@ class MoveSearch:
         """The layout with the same tile counts that agrees with the goal furthest."""
         counts = [count(axes) for axes in state.dims]
         dims = [dividing_prefix(want, n) for want, n in zip(self._goal.dims, counts)]
+        if all(map(tuple.__eq__, dims, state.dims)):
+            return None
         grid = self._wanted[0].grid.axes if self._wanted and self._wanted[0] not in self._spare else self._spare
         placed = {axis for axes in (*dims, state.partial) for axis in axes}
         own = [axis for axes in state.dims for axis in axes if axis in grid]

@@ -56,5 +56,7 @@ class Site:
 
     def neutral_operands(self) -> list[Value]:
         """The operands, with padding that the combiner ignores."""
+        if not any(axes and isinstance(factor, Reduced) for factor, axes in zip(self.rule.factors, self.split)):
+            return list(self.operands)
         fills = (value.type.identity(self.rule.combiner) or -0.0 for value in self.operands)
         return [self.masked(index, fill) for index, fill in enumerate(fills)]

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from itertools import accumulate
 
-from shardpass.layout import Layout
 from shardpass.solve.classes import fold
-from shardpass.solve.problem import Edge, Problem
+from shardpass.solve.problem import Problem
 from shardpass.solve.search import Search
 from shardpass.solve.signature import Strategy
 
@@ -57,24 +56,20 @@ def estimated_peak(problem: Problem) -> int:
     time = {node: i for i, node in enumerate(problem.nodes)}
     end = len(time)
     time.update(dict.fromkeys(problem.arguments, 0) | dict.fromkeys(problem.results, end))
-    changes = [0] * (end + 2)
-    sizes: dict[tuple[object, object], int] = {}
-
-    def hold(edge: Edge, layout: Layout, first: int, last: int) -> None:
-        size = sizes.get((edge.type, layout))
-        if size is None:
-            size = sizes[edge.type, layout] = edge.type.local(layout).bytes
+    changes = [0] * (end + 3)
+    for edge in problem.edges.values():
+        if not edge.uses:
+            continue
+        made, first = edge.source.strategy.layouts[edge.port], time[edge.source]
+        last = first + 1 if first else end  # the caller keeps the arguments
+        for node, port in edge.uses:
+            at, wanted = time[node], node.strategy.layouts[port]
+            if at > last:
+                last = at
+            if wanted is not made and wanted.dims != made.dims:
+                changes[at] += edge.type.local(wanted).bytes
+                changes[at + 1] -= edge.type.local(wanted).bytes
+        size = edge.type.local(made).bytes
         changes[first] += size
         changes[last + 1] -= size
-
-    for edge in problem.edges.values():
-        made, first = edge.made, time[edge.source]
-        last = first or end  # the caller keeps the arguments
-        for node, port in edge.uses:
-            at = time[node]
-            last = max(last, at if at > first else first + 1)
-            if (wanted := node.strategy.layouts[port]).dims != made.dims:
-                hold(edge, wanted, at, at)
-        if edge.uses:
-            hold(edge, made, first, min(last, end))
     return max(accumulate(changes))

@@ -95,7 +95,10 @@ class Lowering:
                 self._control(step, scope)
                 continue
             op, signature, strategy = step.op, step.signature, step.strategy
-            operands = [self._operand(step, port, scope) for port in range(signature.operands)]
+            operands = []
+            for value, layout in zip(op.operands, strategy.layouts):
+                held = tiles.get(value)
+                operands.append(held[1] if held and held[0] is layout else self._value(value, layout, scope, step))
             b.loc, first = op.loc, len(b.ops)
             results = b.inline(strategy.code or signature.code(strategy), operands)
             if strategy.price:
@@ -129,9 +132,7 @@ class Lowering:
         self._tiles.update(zip(op.results, zip(layouts, made.results)))
 
     def _operand(self, node: Node, port: int, scope: Scope) -> Value:
-        value, layout = node.op.operands[port], node.strategy.layouts[port]
-        held = self._tiles.get(value)
-        return held[1] if held and held[0] is layout else self._value(value, layout, scope, node)
+        return self._value(node.op.operands[port], node.strategy.layouts[port], scope, node)
 
     def _value(self, value: Value, layout: Layout, scope: Scope, user: Node | None) -> Value:
         """This device's tile of a value in some layout, made where it is first needed."""

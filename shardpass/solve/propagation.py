@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from shardpass.graph.ops import CONSTRAINT, Constraint
+from shardpass.graph.ops import CONSTRAINT, Constraint, Op
 from shardpass.interning import Interned
 from shardpass.layout import Annotation, Axes, Layout, clashes, common_prefix, count
 from shardpass.rules.layouts import PASSED, PORT
@@ -79,7 +79,7 @@ class _Task:
         self.mode: _Mode | None = None
         self.settled: _Mode | None = None
         self.modes = _PHASES[node.signature.rule.flow]
-        if self.modes[0] and _waits_for_other_users(node):
+        if self.modes[0] and _shares_an_operand(node) and not _goes_first(node.op):
             self.modes = (None, *self.modes[1:])
         for cell in cells:
             cell.tasks.append(self)
@@ -97,7 +97,7 @@ def propagate(problem: Problem) -> None:
         alike = [edge for edge in edges if stated.get(edge, said) == said]  # the others keep their own annotation
         cells.update(dict.fromkeys(alike, cells[alike[0]]))
     nodes = (*problem.results, *_inside_out(problem.root))
-    tasks = [_Task(node, [cells[edge] for edge in node.edges]) for node in nodes if node.signature.rule.factors]
+    tasks = [_Task(node, list(map(cells.__getitem__, node.edges))) for node in nodes if node.signature.rule.factors]
 
     steps: _Steps = {}
     for priority in sorted({0, *(p for annotation in stated.values() for p in annotation.priorities)}):
@@ -150,10 +150,16 @@ def _inside_out(scope: Scope) -> Iterator[Node]:
             yield step
 
 
-def _waits_for_other_users(node: Node) -> bool:
-    if node.op.name in (PORT, PASSED) or (node.op.name == CONSTRAINT and node.op.info.forward != node.op.info.backward):
-        return False
-    return any(edge and len(edge.uses) > 1 and edge.type.rank for edge in node.edges[: node.signature.operands])
+def _shares_an_operand(node: Node) -> bool:
+    for edge in node.edges[: node.signature.operands]:  # noqa: SIM110 (`any` would take thrice as long)
+        if edge and len(edge.uses) > 1 and edge.type.rank:
+            return True
+    return False
+
+
+def _goes_first(op: Op) -> bool:
+    """Results, control flow and barriers do not wait for the other users of their operands."""
+    return op.name in (PORT, PASSED) or (op.name == CONSTRAINT and op.info.forward != op.info.backward)
 
 
 def _annotations(problem: Problem) -> dict[Edge, Annotation]:
@@ -217,23 +223,20 @@ def _step(signature: Signature, mode: _Mode, states: _States) -> list[tuple[int,
     rule, operands = signature.rule, signature.operands
     if not signature.barred and not any(state and state.layout.axes for state in states):
         return []
-    held = [project(rule, port, state.layout) if state else {} for port, state in enumerate(states)]
     alike = len(set(filter(None, rule.ports))) == 1
     if alike and len({state.layout.dims for state in states if state and state.open}) == 1:
         return []
+    held = [project(rule, port, state.layout) if state else {} for port, state in enumerate(states)]
     elementwise = alike and rule.flow is Flow.FIRST and rule.lower is None
 
+    heard = list(enumerate(held))[0 if mode.forward else operands : None if mode.backward else operands]
     offers = []
     for index, factor in enumerate(rule.factors):
         if isinstance(factor, Pinned):
             offers.append(((-1e30, 0, 0), index, factor.axes))
         elif factor.propagates and (mode.every_factor or isinstance(factor, Parallel)):
-            sources = [
-                (port, own[index])
-                for port, own in enumerate(held)
-                if own.get(index) and (mode.forward if port < operands else mode.backward)
-            ]
-            if axes := _agreed([axes for _, axes in sources]):
+            sources = [(port, own[index]) for port, own in heard if own.get(index)]
+            if sources and (axes := _agreed([axes for _, axes in sources])):
                 size, port = min((-signature.types[p].size, p) for p, own in sources if len(own) >= len(axes))
                 offers.append(((size, -count(axes) if elementwise else 0, port), index, axes))
     offers.sort(key=lambda offer: offer[:2])
@@ -259,9 +262,9 @@ def _step(signature: Signature, mode: _Mode, states: _States) -> list[tuple[int,
 
 def _agreed(lists: Sequence[Axes]) -> Axes:
     """The longest list that agrees with each as far as that one goes."""
-    longest = max(lists, key=len, default=())
+    longest = max(lists, key=len)
     for axes in lists:
-        if len(shared := common_prefix(longest, axes)) < min(len(axes), len(longest)):
+        if axes is not longest and len(shared := common_prefix(longest, axes)) < min(len(axes), len(longest)):
             longest = shared
     return longest
 
@@ -274,6 +277,8 @@ def _extended(
     split = [held.get(index, ()) for index in range(len(rule.factors))]
     for index, offered in offers * 2:  # twice, since a minor factor waits for the major ones
         own = split[index]
+        if own == offered:
+            continue
         dim = next((d for d, factors in enumerate(rule.ports[port]) if index in factors), None)
         if dim is None or not state.open[dim] or shape[dim] <= 1 or offered[: len(own)] != own:
             continue

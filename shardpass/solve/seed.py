@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import reduce
 
 from shardpass.layout import Layout, common_prefix
 from shardpass.rules.rule import Reduced
@@ -51,14 +52,11 @@ def _plain(signature: Signature, wishes: list[tuple[int, Layout]]) -> Strategy:
     """Split as the results are, and contract where all operands agree. No other strategy may compute more."""
     rule, operands = signature.rule, signature.operands
     split = list(signature.merged(rule, (wish for wish in wishes if wish[0] >= operands)))
-    held = [project(rule, port, layout) for port, layout in wishes if port < operands]
-    used = {axis for axes in split for axis in axes}
-    for index, factor in enumerate(rule.factors):
-        lists = [own[index] for own in held if index in own]
-        if isinstance(factor, Reduced) and lists and not split[index]:
-            agreed = lists[0]
-            for axes in lists:
-                agreed = common_prefix(agreed, axes)
+    if contracted := [i for i, factor in enumerate(rule.factors) if isinstance(factor, Reduced) and not split[i]]:
+        held = [project(rule, port, layout) for port, layout in wishes if port < operands]
+        used = {axis for axes in split for axis in axes}
+        for index in contracted:
+            agreed = reduce(common_prefix, [own[index] for own in held if index in own] or [()])
             split[index] = () if used.intersection(agreed) else agreed
     return signature.strategy(rule, tuple(split)) or signature.replicated
 
