@@ -38,6 +38,7 @@ from shardpass.graph.ops import (
     is_effect,
     leaf_ranges,
     type_of,
+    use_counts,
     uses,
     walk,
 )
@@ -153,8 +154,7 @@ class Inliner:
         if self._has_flat_regions:
             manual.mark_scopes(function)
         if self._explicit:
-            used = {value for op in walk(body) for value in op.operands}.union(body.results)
-            used.update(value for op in walk(body) for region in op.regions for value in region.results)
+            used = use_counts(body)
             for op in self._explicit:
                 if op.result not in used:  # without users it binds its operand
                     op.results, op.info = [], op.info._replace(binds_operand=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -176,6 +177,16 @@ def uses(op: Op) -> Sequence[Value]:
     for region in op.regions:
         found.update(dict.fromkeys(captures(region)))
     return list(found)
+
+
+def use_counts(block: Block) -> Counter[Value]:
+    """How often each value is read or returned, in the block and in its control flow."""
+    read = list(block.results)
+    for op in walk(block):
+        read += op.operands
+        for region in op.regions if op.name in CONTROL_FLOW else ():
+            read += region.results
+    return Counter(read)
 
 
 def captures(block: Block) -> list[Value]:

@@ -114,9 +114,7 @@ class MoveSearch:
         if self._goal.partial:
             return 0.0
         held = 0.0 if state.partial else size
-        for have, want in zip(state.dims, self._goal.dims):
-            if not held:
-                break
+        for have, want in zip(state.dims, self._goal.dims) if held else ():
             shorter, longer = (have, want) if len(have) <= len(want) else (want, have)
             held = held / count(longer) if longer[: len(shorter)] == shorter else 0.0
         missing = size / self._goal_tiles - held

@@ -10,6 +10,7 @@ A dimension may be several factors, major first, or None if it stays whole and r
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum
@@ -68,6 +69,7 @@ class Pinned(Factor):
 
 
 Dim = Factor | tuple[Factor, ...] | None
+Port = tuple[tuple[int, ...], ...]
 Lowering = Callable[["Site"], Sequence[Value]]
 
 
@@ -113,7 +115,7 @@ class Rule:
 
     factors: list[Factor] = field(init=False)
     # For each port (the operands, then the results) and dimension, indices into `factors`.
-    ports: list[tuple[tuple[int, ...], ...]] = field(init=False)
+    ports: list[Port] = field(init=False)
     compounds: list[tuple[int, ...]] = field(init=False)  # the dimensions of several factors
     even: list[bool] = field(init=False)
     # For each port, the one factor of each dimension; None unless all have one, which takes any axes.
@@ -129,14 +131,17 @@ class Rule:
 
         self.ports = [tuple(map(numbered, dims)) for dims in (*self.operands, *self.results)]
         self.factors = list(index)
-        self.compounds = [dim for dims in self.ports for dim in dims if len(dim) > 1]
-        in_compounds = sum(self.compounds, ())
-        self.even = [factor.even or i in in_compounds for factor, i in index.items()]
-        flat = [sum(dims, ()) for dims in self.ports]
-        self.plain = [
-            own if len(own) == len(dims) and not any(map(self.even.__getitem__, own)) else None
-            for own, dims in zip(flat, self.ports)
-        ]
+        self.compounds, self.even, self.plain = _structure(tuple(self.ports), tuple([f.even for f in index]))
+
+
+@functools.lru_cache(maxsize=1024)
+def _structure(
+    ports: tuple[Port, ...], stated_even: tuple[bool, ...]
+) -> tuple[list[tuple[int, ...]], list[bool], list[tuple[int, ...] | None]]:
+    compounds = [dim for dims in ports for dim in dims if len(dim) > 1]
+    even = [stated or any(i in dim for dim in compounds) for i, stated in enumerate(stated_even)]
+    plain = [sum(dims, ()) if all(len(dim) == 1 and not even[dim[0]] for dim in dims) else None for dims in ports]
+    return compounds, even, plain
 
 
 def parallel(shape: Sequence[int]) -> list[Factor]:

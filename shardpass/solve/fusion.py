@@ -5,11 +5,10 @@ The function itself is not changed, so it can still be printed. A fused op makes
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from shardpass.graph.ops import CONTROL_FLOW, Block, Function, Op, Value, making, remove_dead_ops, walk
+from shardpass.graph.ops import CONTROL_FLOW, Block, Function, Op, Value, making, remove_dead_ops, use_counts
 from shardpass.layout import Layout
 from shardpass.rules.chains import compose_stitches
 from shardpass.rules.pooling import fuse_padded_scatters
@@ -32,13 +31,7 @@ FUSIONS: tuple[Fusion, ...] = (fuse_sort_ends, fuse_padded_scatters, compose_sti
 
 def fuse(function: Function, layouts: dict[Value, Layout]) -> Function:
     """The function with fused ops; the very same object if there are none."""
-    uses = Counter(function.body.results)
-    for op in walk(function.body):
-        for value in op.operands:
-            uses[value] += 1
-        if op.name in CONTROL_FLOW:
-            uses.update(value for region in op.regions for value in region.results)
-    context, fired = Context(layouts, uses), False
+    context, fired = Context(layouts, use_counts(function.body)), False
 
     def fused(block: Block) -> Block:
         nonlocal fired

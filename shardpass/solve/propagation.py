@@ -59,6 +59,18 @@ _Steps = dict[tuple[object, ...], list[tuple[int, _State]]]  # what `_step` gave
 _STATE_OF = attrgetter("state")
 
 
+def _pattern(signature: Signature) -> tuple[object, ...]:
+    """All that `_step` reads of a signature. Ops of many kinds and sizes share one, and so share their steps."""
+    rule, sizes = signature.rule, [type.size for type in signature.types]
+    factors = [
+        (type(factor), factor.propagates, even and factor.size, even, isinstance(factor, Pinned) and factor.axes)
+        for factor, even in zip(rule.factors, rule.even)
+    ]
+    splittable = [size > 1 for type in signature.types for size in type.shape]
+    kind = rule.flow is Flow.FIRST, rule.lower is None, signature.op.name == PASSED, signature.operands
+    return *kind, signature.barred, *rule.ports, *factors, *splittable, *map(sorted(sizes).index, sizes)
+
+
 class _Cell:
     """The state of a value, or of several that must end up alike, and the tasks that read it."""
 
@@ -74,8 +86,8 @@ class _Task:
 
     __slots__ = ("cells", "mode", "modes", "queued", "settled", "signature")
 
-    def __init__(self, node: Node, cells: list[_Cell]) -> None:
-        self.signature, self.cells, self.queued = node.signature, cells, False
+    def __init__(self, node: Node, signature: Signature, cells: list[_Cell]) -> None:
+        self.signature, self.cells, self.queued = signature, cells, False
         self.mode: _Mode | None = None
         self.settled: _Mode | None = None
         self.modes = _PHASES[node.signature.rule.flow]
@@ -96,8 +108,10 @@ def propagate(problem: Problem) -> None:
         said = next((stated[edge] for edge in edges if edge in stated), None)
         alike = [edge for edge in edges if stated.get(edge, said) == said]  # the others keep their own annotation
         cells.update(dict.fromkeys(alike, cells[alike[0]]))
-    nodes = (*problem.results, *_inside_out(problem.root))
-    tasks = [_Task(node, list(map(cells.__getitem__, node.edges))) for node in nodes if node.signature.rule.factors]
+    nodes = [node for node in (*problem.results, *_inside_out(problem.root)) if node.signature.rule.factors]
+    patterns: dict[tuple[object, ...], Signature] = {}
+    like = {each: patterns.setdefault(_pattern(each), each) for each in dict.fromkeys(node.signature for node in nodes)}
+    tasks = [_Task(node, like[node.signature], list(map(cells.__getitem__, node.edges))) for node in nodes]
 
     steps: _Steps = {}
     for priority in sorted({0, *(p for annotation in stated.values() for p in annotation.priorities)}):
