@@ -9,6 +9,7 @@ from typing import Any
 from shardpass.interning import Interned
 
 _INTEGER = re.compile(r"-?\d+")
+_NEEDS_ESCAPE = re.compile(rb'[^ -~]|["\\]')
 _FIELD = re.compile(r"(\w+) = (\[[^\]]*\]|\d+)")
 
 
@@ -115,7 +116,7 @@ def struct(kind: str, **fields: Sequence[int] | int) -> str:
 
 def quoted(text: str) -> str:
     """A string attribute."""
-    return '"' + "".join(chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:02X}" for b in text.encode()) + '"'
+    return '"' + _NEEDS_ESCAPE.sub(lambda byte: b"\\%02X" % byte[0][0], text.encode()).decode() + '"'
 
 
 NO_ATTRS = Attrs()

@@ -217,7 +217,7 @@ def remove_dead_ops(block: Block, live: set[Value] | None = None) -> None:
     live.update(block.results)
     kept = []
     for op in reversed(block.ops):
-        if not live.isdisjoint(op.results) or not op.results and op.name == CONSTRAINT or not is_pure(op):  # noqa: RUF021
+        if not live.isdisjoint(op.results) or (not op.results and op.name == CONSTRAINT) or not is_pure(op):
             if op.name in CONTROL_FLOW:
                 for region in op.regions:
                     remove_dead_ops(region, live)

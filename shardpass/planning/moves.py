@@ -18,7 +18,9 @@ REDUCE, REDUCE_SCATTER = "all_reduce", "reduce_scatter"
 LOCAL = (SLICE, SCATTER, MASK)
 
 _FUSES = (SLICE, GATHER, REDUCE_SCATTER)
+_COARSEN = (GATHER, SCATTER)
 _MAX_EXPANSIONS = 400
+_ROUNDING = 1e-12
 _STEP_PRICE = 1e-3  # so that of two equal plans the shorter wins
 
 
@@ -78,6 +80,7 @@ class MoveSearch:
         queue: list[tuple[float, int, float, float, State, tuple[tuple[str, State], ...]]]
         queue = [(0, 0, 0, 0, self._start, ())]
         visited: set[State] = set()
+        least = self._least_price(self._start, size, model)
         while queue and len(visited) < _MAX_EXPANSIONS:
             _, _, spent, before_last, state, path = heapq.heappop(queue)
             if state in visited:
@@ -86,13 +89,15 @@ class MoveSearch:
                 return [*path, (MASK, self._goal)] if state != self._goal else list(path)
             visited.add(state)
             for kind, after in self._moves(state):
-                if after in visited or after.tiles < self._fewest_tiles:
+                if after in visited or (kind in _COARSEN and after.tiles < self._fewest_tiles):
                     continue
                 before, earlier, base = state, path, spent
                 if path and kind in _FUSES and path[-1][0] == kind:
                     before, earlier, base = path[-2][1] if len(path) > 1 else self._start, path[:-1], before_last
                 price = base + price_of(kind, before, after, size, model) + _STEP_PRICE
                 bound = price + self._least_price(after, size, model)
+                if after == self._goal and price <= least * (1 + _ROUNDING) + _STEP_PRICE:  # no plan can be cheaper
+                    return [*earlier, (kind, after)]
                 heapq.heappush(queue, (bound, -next(order), price, base, after, (*earlier, (kind, after))))
         return self._by_gathering()
 

@@ -78,13 +78,12 @@ class ReshardPlanner:
     def routes(self, type: Type, source: Layout, wanted: frozenset[Layout], manual: Axes = ()) -> Routes:
         """The cheapest found way to have a value in all of the wanted layouts, each made from one at hand."""
         others = wanted - {source}
-        if len(others) <= 1:
-            return Routes(dict.fromkeys(others, source), self.price(type, source, *others, manual) if others else 0.0)
         key = type, source, others, manual
         found = self._routes.get(key)
         if found is None:
             targets = sorted(others, key=lambda layout: layout.order)
-            grown = (self._grow(type, source, targets, manual, nearest_first) for nearest_first in (True, False))
+            orders = (True, False) if len(targets) > 1 else (True,)
+            grown = (self._grow(type, source, targets, manual, nearest_first) for nearest_first in orders)
             found = self._routes[key] = min(grown, key=lambda routes: routes.price)
         return found
 

@@ -5,10 +5,9 @@ All members of a class take one strategy. The price of the folded problem is exa
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 from shardpass.graph.types import Type
 from shardpass.layout import Axes, Layout
+from shardpass.planning.reshard import ReshardPlanner
 from shardpass.solve.problem import Node, Problem
 from shardpass.solve.signature import Strategy
 
@@ -35,6 +34,27 @@ class OpClass:
             link.layouts[index] = layouts[port]
 
 
+class Prices(dict[tuple[Layout, ...], float]):
+    """What a value of one type costs, by the layout in which it is made and those in which it is used."""
+
+    def __init__(self, planner: ReshardPlanner, type: Type, manual: Axes, touch: float) -> None:
+        self._planner, self._type, self._manual, self._touch = planner, type, manual, touch
+        self.traffic: dict[tuple[Layout, ...], float] = {}  # each price, without that of touching the copies
+
+    def __missing__(self, layouts: tuple[Layout, ...]) -> float:
+        made, copies = layouts[0], set(layouts)
+        copies.remove(made)
+        if len(copies) > 1:
+            traffic = self._planner.routes(self._type, made, frozenset(copies), self._manual).price
+        else:
+            traffic = self._planner.price(self._type, made, next(iter(copies), made), self._manual)
+        touched = 0
+        for layout in copies:
+            touched += self._type.local(layout).bytes
+        self.traffic[layouts], self[layouts] = traffic, traffic + self._touch * touched
+        return self[layouts]
+
+
 class Link:
     """Values with the same `ends`: the port that makes them, then their users.
 
@@ -43,7 +63,7 @@ class Link:
 
     __slots__ = ("ends", "layouts", "manual", "price", "prices", "type", "weight")
     layouts: list[Layout]
-    prices: Mapping[tuple[Layout, ...], float]
+    prices: Prices
 
     def __init__(self, type: Type, manual: Axes, ends: tuple[tuple[OpClass, int], ...]) -> None:
         self.type, self.manual, self.ends = type, manual, ends

@@ -13,10 +13,9 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from shardpass.graph.types import Type
-from shardpass.layout import Axes, Layout
+from shardpass.layout import Layout
 from shardpass.planning.reshard import ReshardPlanner
-from shardpass.solve.classes import Link, OpClass
+from shardpass.solve.classes import Link, OpClass, Prices
 from shardpass.solve.signature import Strategy
 
 _ROUNDING = 1e-6
@@ -48,21 +47,6 @@ class Reach(NamedTuple):
 REACHES = (Reach(24, 1.0, 2, 0.005), Reach(12, 2.0, 1, 0.0), Reach(40, 4.0, 2, 0.0), Reach(40, 24.0, 64, 0.0))
 
 
-class _Prices(dict[tuple[Layout, ...], float]):
-    """What a value of one type costs, by the layout in which it is made and those in which it is used."""
-
-    def __init__(self, planner: ReshardPlanner, type: Type, manual: Axes, touch: float) -> None:
-        self._planner, self._type, self._manual, self._touch = planner, type, manual, touch
-
-    def __missing__(self, layouts: tuple[Layout, ...]) -> float:
-        routes = self._planner.routes(self._type, layouts[0], frozenset(layouts[1:]), self._manual)
-        copies = 0
-        for layout in routes.parents:
-            copies += self._type.local(layout).bytes
-        price = self[layouts] = routes.price + self._touch * copies
-        return price
-
-
 class Search:
     """`touch` is the price of a byte that a device reads or writes, where a byte that it receives costs 1.
 
@@ -76,7 +60,7 @@ class Search:
         self._fruitless: set[tuple[object, ...]] = set()
 
     def improve(self, classes: list[OpClass], links: list[Link]) -> None:
-        prices = functools.cache(lambda type, manual: _Prices(self._planner, type, manual, self._touch))
+        prices = functools.cache(lambda type, manual: Prices(self._planner, type, manual, self._touch))
         for link in links:
             link.layouts = [end.strategy.layouts[port] for end, port in link.ends]
             link.prices = prices(link.type, link.manual)
@@ -87,7 +71,8 @@ class Search:
             todo = places
             while todo and self._spent < self._until:
                 stirred: dict[Place, None] = {}
-                for place in sorted(filter(self._traffic, todo), key=self._traffic, reverse=True):
+                stakes = {place: stake for place in todo if (stake := self._traffic(place))}
+                for place in sorted(stakes, key=stakes.__getitem__, reverse=True):
                     for moved in self._improve_at(place, reach):
                         stirred.update(dict.fromkeys((moved, *moved.links)))
                 todo = list(stirred)
@@ -118,10 +103,7 @@ class Search:
     def _traffic(self, place: Place) -> float:
         if isinstance(place, OpClass):
             return place.strategy.price * place.weight
-        if not place.price:
-            return 0.0
-        made, *wanted = place.layouts
-        return self._planner.routes(place.type, made, frozenset(wanted), place.manual).price * place.weight
+        return place.prices.traffic[tuple(place.layouts)] * place.weight
 
     def _allowed(self, op: OpClass, strategy: Strategy) -> bool:
         reassociates = strategy.pending and not strategy.rule.annotation
