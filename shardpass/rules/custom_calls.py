@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Sequence
 
@@ -10,7 +11,7 @@ from shardpass.graph.ops import SHARDING_RULE, Op, Value, is_effect
 from shardpass.locations import position_of
 from shardpass.rules.factor_notation import dims_of, parse_sdy
 from shardpass.rules.registry import rule
-from shardpass.rules.rule import Factor, Flow, Parallel, Rule, Whole, parallel
+from shardpass.rules.rule import Factor, Flow, Parallel, Rule, Whole, parallel, unrelated
 from shardpass.rules.site import Site
 
 _BATCH_DIMS = re.compile(r'\bnum_batch_dims = "(\d{1,9})"')
@@ -47,6 +48,16 @@ def batched(op: Op, batch_rank: int) -> Rule | None:
         return [*batch, *map(Whole, value.shape[batch_rank:])] if value.shape else []
 
     return Rule([*map(dims, op.operands)], [*map(dims, op.results)], lower=on_zero_padded_tiles)
+
+
+@rule("@xla_ffi_partitioned_python_cpu_callback", "@xla_ffi_partitioned_python_gpu_callback")
+def partitioned_callback(op: Op) -> Rule | None:
+    """Runs on every device, with that device's tiles, which divide the operands evenly."""
+    if any(value.shape for value in op.results):
+        return None
+    factor = functools.cache(lambda dim, size: Parallel(size, even=True, propagates=False))
+    operands = [[factor(*each) for each in enumerate(value.shape)] for value in op.operands]
+    return Rule(operands, unrelated(op.results))
 
 
 @rule("@CustomSPMDPartitioning")

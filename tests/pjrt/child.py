@@ -210,6 +210,12 @@ def context(scratch):
         jax.effects_barrier()
         np.testing.assert_array_equal(seen, [X * 2])
 
+    def partitioned_callbacks_get_tiles():
+        seen, x = [], jax.device_put(X, on("x", "y"))
+        jax.jit(lambda x: jax.debug.callback(lambda tile: seen.append(tile.tolist()), x, partitioned=True))(x)
+        jax.effects_barrier()
+        assert sorted(seen) == sorted(shard.data.tolist() for shard in x.addressable_shards)
+
     def library_calls():
         square = X.T @ X
         check(jax.jit(jnp.linalg.cholesky)(jax.device_put(square, on("x", "y"))), np.linalg.cholesky(square))
@@ -218,6 +224,7 @@ def context(scratch):
     checks = {
         **PROGRAMS,
         "effects_happen_once": effects_happen_once,
+        "partitioned_callbacks_get_tiles": partitioned_callbacks_get_tiles,
         "library_calls": library_calls,
         "inspection": inspection,
     }
