@@ -71,7 +71,10 @@ class _Wrapper:
     def wrap(self) -> None:
         main, body = self._main, self._main.regions[0].blocks[0]
         emit = Emitter(self._local.module, ir.InsertionPoint.at_block_begin(body), main.location)
-        self._adapt(body, emit)
+        # Shardy lets no op but a reshard drop an unreduced axis, so such arguments leave again, as unused results.
+        pending = {i: port for i, port in enumerate(self._arguments) if port.sharding.unreduced}
+        leaving = [*self._results, *pending.values()]
+        self._adapt(body, emit, [body.arguments[i] for i in pending])
         inputs, results = (
             [with_shape(p.local_type, p.shape) for p in side] for side in (self._arguments, self._results)
         )
@@ -79,11 +82,11 @@ class _Wrapper:
         emit.point = ir.InsertionPoint(entry)
         manual = ir.Operation.create(
             "sdy.manual_computation",
-            [with_shape(port.local_type, padded_shape(port.local_type, port.sharding)) for port in self._results],
+            [with_shape(port.local_type, padded_shape(port.local_type, port.sharding)) for port in leaving],
             [_pad(emit, value, port) for value, port in zip(entry.arguments, self._arguments)],
             {
                 "in_shardings": self._boundary(self._arguments),
-                "out_shardings": self._boundary(self._results),
+                "out_shardings": self._boundary(leaving),
                 "manual_axes": ir.Attribute.parse(sdy.format_manual_axes(name for name, _ in self._mesh.axes)),
             },
             regions=1,
@@ -99,7 +102,7 @@ class _Wrapper:
         self._annotate("arg_attrs", self._arguments)
         self._annotate("res_attrs", self._results)
 
-    def _adapt(self, body: ir.Block, emit: Emitter) -> None:
+    def _adapt(self, body: ir.Block, emit: Emitter, more_results: Sequence[Value]) -> None:
         """Make the entry's block the body of a manual computation."""
         for argument, port in zip(body.arguments, self._arguments):
             if moves := self._crossings[port.sharding].moves:
@@ -108,7 +111,7 @@ class _Wrapper:
         end = body.operations[len(body.operations) - 1].operation
         emit.point = ir.InsertionPoint(end)
         values = [self._leave(emit, value, port) for value, port in zip(end.operands, self._results)]
-        ir.Operation.create("sdy.return", [], values, loc=end.location, ip=emit.point)
+        ir.Operation.create("sdy.return", [], [*values, *more_results], loc=end.location, ip=emit.point)
         end.erase()
 
     def _leave(self, emit: Emitter, value: Value, port: Port) -> Value:

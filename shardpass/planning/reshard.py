@@ -7,11 +7,11 @@ import operator
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from shardpass.cost import CostModel, received
+from shardpass.cost import CostModel
 from shardpass.devices import Devices, Grid, coordinates
 from shardpass.graph.types import Type
 from shardpass.layout import Axes, Layout, Shape, count
-from shardpass.planning.moves import LOCAL, MoveSearch, State, crossed_axes
+from shardpass.planning.moves import MoveSearch, State, price_of
 from shardpass.planning.shift import launch_length, plan_rounds, total_length
 
 # Changes how far each dimension is padded: locally where it is whole, by a shift where it is split.
@@ -21,6 +21,7 @@ EMPTY = "empty"
 
 # Below this many bytes, a tile that outgrows both ends matters less than a launch.
 _SMALL = 4096
+_LARGE = 1 << 40  # a size beside which a launch's price causes no rounding
 
 
 class Step(NamedTuple):
@@ -55,10 +56,9 @@ class _Course:
     def __init__(self, start: State, moves: list[tuple[str, State]], model: CostModel) -> None:
         self.moves, self._per_byte, self._launches = moves, 0.0, 0.0
         for kind, after in moves:
-            if kind not in LOCAL:
-                axes = crossed_axes(kind, start, after)
-                self._per_byte += model.price(received(kind, 1 / start.tiles, count(axes)), axes, launches=0)
-                self._launches += model.price(0, axes)
+            launch = price_of(kind, start, after, 0, model)
+            self._per_byte += (price_of(kind, start, after, _LARGE, model) - launch) / _LARGE
+            self._launches += launch
             start = after
 
     def price(self, size: int) -> float:
