@@ -1,9 +1,11 @@
 // RUN: shardpass-opt -O0 %s | filecheck %s --implicit-check-not=stablehlo.all_ --implicit-check-not=stablehlo.collective_ --implicit-check-not=stablehlo.reduce_scatter
+// RUN: sed 's/3xf32/300xf32/g; s/0:3]/0:300]/' %s | shardpass-opt --max-bytes 9600 -o /dev/null
 // RUN: shardpass-opt -O0 --verify %s -o /dev/null
 // RUN: shardpass-opt --verify %s -o /dev/null
 
 // Nine rows lie as 3, 3, 3, 0. Both slices share one message, and padding reaches neither reduction.
-// At this size, the search for layouts would rather save a launch than bytes.
+// With rows of three numbers the search would rather save three launches than 12 bytes, so it is given wider ones:
+// of those, the permutes and reductions below move 9,600 bytes, and gathering the array 10,800.
 // CHECK: stablehlo.collective_permute{{.*}}(tensor<3x3xf32>)
 // CHECK: stablehlo.collective_permute{{.*}}(tensor<2x3xf32>)
 // CHECK-COUNT-2: stablehlo.all_reduce

@@ -44,10 +44,6 @@ def encode(sharding: Sharding | None, group: Group | None = None) -> bytes:
     return bytes(message)
 
 
-def encode_tuple(shardings: Iterable[Sharding]) -> bytes:
-    return join(map(encode, shardings))
-
-
 def join(elements: Iterable[bytes]) -> bytes:
     """The tuple of serialised `elements`."""
     return bytes(Message().add(_Field.TYPE, _TUPLE).add(_Field.ELEMENTS, *elements))
