@@ -179,3 +179,17 @@ def chain(length):
 
 def test_a_chain_longer_than_any_recursion_limit():
     assert str(shardpass.partition(chain(40_000))).count(" : tensor<4xf32>\n") == 40_001
+
+
+def test_an_initial_value_survives_a_move_of_the_split():
+    """Twelve shards of three rows make an all_to_all cheapest, after which XLA would drop an init left in the op."""
+    source = """sdy.mesh @m = <["x"=12]>
+    func.func @main(%init: tensor<ui16>, %a: tensor<3x13xui16> {sdy.sharding = #sdy.sharding<@m, [{"x"}, {}]>})
+        -> (tensor<13xui16> {sdy.sharding = #sdy.sharding<@m, [{"x"}]>}) {
+      %0 = stablehlo.reduce(%a init: %init) applies stablehlo.maximum across dimensions = [0]
+          : (tensor<3x13xui16>, tensor<ui16>) -> tensor<13xui16>
+      return %0 : tensor<13xui16>
+    }"""
+    result = shardpass.partition(source)
+    assert "all_to_all" in str(result)
+    shardpass.verify(source, result)

@@ -73,3 +73,19 @@ module @constraints_stay {
     return %0, %1 : tensor<8x8xf32>, tensor<8x8xf32>
   }
 }
+
+// -----
+
+// XLA drops the initial value of a reduction over a concatenation, which is what its all_to_all gives.
+// CHECK-LABEL: module @initial_value
+// CHECK: %[[LOWEST:.*]] = stablehlo.constant dense<0> : tensor<ui16>
+// CHECK: %[[REST:.*]] = stablehlo.reduce(%arg0 init: %[[LOWEST]]) applies stablehlo.maximum
+// CHECK: %[[INIT:.*]] = stablehlo.broadcast_in_dim %arg1
+// CHECK: stablehlo.maximum %[[REST]], %[[INIT]]
+module @initial_value {
+  func.func @main(%a: tensor<3x8xui16> {mhlo.sharding = "{devices=[4,1]<=[4]}"}, %init: tensor<ui16>) -> tensor<8xui16> {
+    %0 = stablehlo.reduce(%a init: %init) applies stablehlo.maximum across dimensions = [0]
+        : (tensor<3x8xui16>, tensor<ui16>) -> tensor<8xui16>
+    return %0 : tensor<8xui16>
+  }
+}

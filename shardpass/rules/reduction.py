@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from shardpass.graph.builder import Builder
-from shardpass.graph.constants import combiner_of
+from shardpass.graph.constants import combiner_of, splat_of
 from shardpass.graph.ops import Block, Op, Value
 from shardpass.layout import Axes, count
-from shardpass.rules.registry import rule
+from shardpass.rules.registry import rewrite, rule
 from shardpass.rules.rule import Factor, Moved, Parallel, Reduced, Rule, Whole
 from shardpass.rules.site import Site
 
@@ -28,6 +28,19 @@ def reduce(op: Op) -> Rule:
         return Rule(operands, results, lower=_in_two_stages)
     linear = [{0, 1}] if combiner == "add" and not result.is_bool else []
     return Rule(operands, results, combiner=combiner or "", accumulates={1}, linear=linear)
+
+
+@rewrite("reduce")
+def separate_init(b: Builder, op: Op) -> Sequence[Value] | None:
+    """A back end may take the initial value to be neutral, and drop or repeat it. So any other is combined afterwards."""
+    (value, init, *more), combiner = op.operands, combiner_of(op.regions[0])
+    if more or combiner is None or value.type.element != op.result.type.element:
+        return None
+    identity = op.result.type.identity(combiner)
+    if identity is None or value.type.opaque or value.type.is_complex or splat_of(init) == identity:
+        return None
+    (rest,) = b.emit(op.name, (value, b.constant(identity, init.type)), [op.result.type], op.attrs, op.regions)
+    return [b.binary(combiner, rest, init)]
 
 
 def _in_two_stages(site: Site) -> Sequence[Value]:
