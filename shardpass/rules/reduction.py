@@ -32,7 +32,7 @@ def reduce(op: Op) -> Rule:
 
 @rewrite("reduce")
 def separate_init(b: Builder, op: Op) -> Sequence[Value] | None:
-    """A back end may take the initial value to be neutral, and drop or repeat it. So any other is combined afterwards."""
+    """Back ends take the initial value to be neutral, and may drop or repeat it. So any other is combined after."""
     (value, init, *more), combiner = op.operands, combiner_of(op.regions[0])
     if more or combiner is None or value.type.element != op.result.type.element:
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 
 from jaxlib.mlir import ir
@@ -37,9 +38,12 @@ def _count_initial_value_once(op: ir.Operation) -> None:
     before, after = ir.ShapedType(operand.type), ir.ShapedType(result.type)
     if before.element_type != after.element_type or not after.has_static_shape:
         return
-    if neutral is not None:
-        if re.search(rf"dense<{neutral}(\.0+e\+00)?>", constant_text(start)):
+    if neutral is None:
+        if math.prod(before.shape) != math.prod(after.shape):
             return
+    elif re.search(rf"dense<{neutral}(\.0+e\+00)?>", constant_text(start)):
+        return
+    else:
         op.operands[1] = _scalar(neutral, before.element_type, op)
     spread = create("broadcast_in_dim", [start], after, op, broadcast_dimensions=ir.Attribute.parse("array<i64>"))
     reduced = op.clone(ip=ir.InsertionPoint(op)).results[0]
