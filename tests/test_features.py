@@ -185,8 +185,9 @@ def test_an_initial_value_survives_a_move_of_the_split():
     """Twelve shards of three rows make an all_to_all cheapest, after which XLA would drop an init left in the op."""
     source = """sdy.mesh @m = <["x"=12]>
     func.func @main(%init: tensor<ui16>, %a: tensor<3x13xui16> {sdy.sharding = #sdy.sharding<@m, [{"x"}, {}]>})
-        -> (tensor<13xui16> {sdy.sharding = #sdy.sharding<@m, [{"x"}]>}) {
+        -> tensor<13xui16> {
       %0 = stablehlo.reduce(%a init: %init) applies stablehlo.maximum across dimensions = [0]
+          {sdy.sharding = #sdy.sharding_per_value<[<@m, [{"x":(6)2, "x":(1)6}]>]>}
           : (tensor<3x13xui16>, tensor<ui16>) -> tensor<13xui16>
       return %0 : tensor<13xui16>
     }"""
