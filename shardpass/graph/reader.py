@@ -102,8 +102,9 @@ class Reader:
             attrs = known_attrs.get(items)
             if attrs is None:
                 attrs = known_attrs[items] = Attrs(dict(items))
-            made, regions = op.results, op.regions
-            operands = list(map(values.__getitem__, op.operands))
+            made, used, regions, operands = op.results, op.operands, op.regions, []
+            for i in range(len(used)):  # the bindings' iterators cost more than indexing
+                operands.append(values[used[i]])
             if len(made) == 1 and not len(regions) and not self._has_tuples:
                 result = made[0]
                 if type := types.get(result.type):  # the common case, with the fewest calls into the bindings

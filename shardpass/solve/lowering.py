@@ -176,10 +176,10 @@ class Lowering:
         return tile[0]
 
     def _without_traffic(self, signature: Signature, wanted: Layout) -> Strategy:
+        planner = self._target.planner
         for rule in signature.rules:
             strategy = signature.strategy(rule, signature.merged(rule, [(signature.operands, wanted)]))
-            local = strategy and not strategy.price
-            if strategy and local and not self._target.planner.price(signature.types[-1], strategy.layouts[-1], wanted):
+            if strategy and not strategy.price + planner.price(signature.types[-1], strategy.layouts[-1], wanted):
                 return strategy
         return signature.replicated
 
