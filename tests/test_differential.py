@@ -72,6 +72,33 @@ def test_a_planted_fault_is_caught(examine, monkeypatch, method, fault, families
     assert any(is_caught(generate(seed, families)) for seed in range(30))
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        """%0 = stablehlo.dot_general %one, %row, contracting_dims = [0] x [0]
+              : (tensor<1xi32>, tensor<1x4xi32>) -> tensor<4xi32>
+           %high = stablehlo.slice %0 [2:4] : (tensor<4xi32>) -> tensor<2xi32>
+           %low = stablehlo.slice %0 [0:2] : (tensor<4xi32>) -> tensor<2xi32>
+           %sum = stablehlo.add %high, %low : tensor<2xi32>
+           %c = stablehlo.constant dense<1> : tensor<i32>
+           %r = stablehlo.dynamic_update_slice %0, %sum, %c
+              : (tensor<4xi32>, tensor<2xi32>, tensor<i32>) -> tensor<4xi32>""",
+        """%0 = stablehlo.dynamic_slice %long, %i, sizes = [9] : (tensor<11xi32>, tensor<i32>) -> tensor<9xi32>
+           %r = stablehlo.dynamic_slice %0, %j, sizes = [4] : (tensor<9xi32>, tensor<i32>) -> tensor<4xi32>""",
+    ],
+    ids=["update in place", "merged slices"],
+)
+def test_faults_of_xla_do_not_spoil_the_unpartitioned_program(body):
+    source = f"""sdy.mesh @m = <["x"=8]>
+    func.func @main(%row: tensor<1x4xi32>, %one: tensor<1xi32>, %long: tensor<11xi32>, %i: tensor<i32>, %j: tensor<i32>)
+        -> (tensor<4xi32> {{sdy.sharding = #sdy.sharding<@m, [{{"x"}}]>}}) {{
+      {body}
+      return %r : tensor<4xi32>
+    }}"""
+    for seed in range(3):
+        shardpass.verify(source, seed=seed, optimize=0)
+
+
 def test_programs_are_valid_varied_and_the_same_for_a_seed():
     cases = [generate(seed) for seed in range(250)]
     for case in cases:

@@ -77,15 +77,34 @@ module @constraints_stay {
 // -----
 
 // XLA drops the initial value of a reduction over a concatenation, which is what its all_to_all gives.
-// CHECK-LABEL: module @initial_value
+// CHECK-LABEL: module @initial_value_of_a_reduction
 // CHECK: %[[LOWEST:.*]] = stablehlo.constant dense<0> : tensor<ui16>
 // CHECK: %[[REST:.*]] = stablehlo.reduce(%arg0 init: %[[LOWEST]]) applies stablehlo.maximum
 // CHECK: %[[INIT:.*]] = stablehlo.broadcast_in_dim %arg1
 // CHECK: stablehlo.maximum %[[REST]], %[[INIT]]
-module @initial_value {
+module @initial_value_of_a_reduction {
   func.func @main(%a: tensor<3x8xui16> {mhlo.sharding = "{devices=[4,1]<=[4]}"}, %init: tensor<ui16>) -> tensor<8xui16> {
     %0 = stablehlo.reduce(%a init: %init) applies stablehlo.maximum across dimensions = [0]
         : (tensor<3x8xui16>, tensor<ui16>) -> tensor<8xui16>
     return %0 : tensor<8xui16>
+  }
+}
+
+// -----
+
+// Likewise for a window that covers a whole tile with its halo.
+// CHECK-LABEL: module @initial_value_of_a_window
+// CHECK: %[[HIGHEST:.*]] = stablehlo.constant dense<2147483647> : tensor<i32>
+// CHECK: %[[REST:.*]] = "stablehlo.reduce_window"(%arg0, %[[HIGHEST]])
+// CHECK: %[[INIT:.*]] = stablehlo.broadcast_in_dim %arg1
+// CHECK: stablehlo.minimum %[[REST]], %[[INIT]]
+module @initial_value_of_a_window {
+  func.func @main(%a: tensor<8x3xi32> {mhlo.sharding = "{devices=[8,1]<=[8]}"}, %init: tensor<i32>) -> tensor<6x3xi32> {
+    %0 = "stablehlo.reduce_window"(%a, %init) <{window_dimensions = array<i64: 3, 1>}> ({
+    ^bb0(%p: tensor<i32>, %q: tensor<i32>):
+      %1 = stablehlo.minimum %p, %q : tensor<i32>
+      stablehlo.return %1 : tensor<i32>
+    }) : (tensor<8x3xi32>, tensor<i32>) -> tensor<6x3xi32>
+    return %0 : tensor<6x3xi32>
   }
 }

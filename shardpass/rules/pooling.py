@@ -11,6 +11,7 @@ from shardpass.graph.constants import combiner_of, splat_of
 from shardpass.graph.ops import Op, Value, making
 from shardpass.graph.types import INDEX, Scalar
 from shardpass.layout import count
+from shardpass.rules.reduction import separate_init
 from shardpass.rules.registry import rewrite, rule
 from shardpass.rules.rule import Dim, Factor, Moved, Parallel, Reduced, Rule, Whole, unrelated
 from shardpass.rules.scans import running_dim, running_window
@@ -41,7 +42,14 @@ def _windows(op: Op) -> list[Window]:
 
 
 @rewrite("reduce_window")
-def absorb_pad(b: Builder, op: Op) -> Sequence[Value] | None:
+def plain_window(b: Builder, op: Op) -> Sequence[Value] | None:
+    """The initial value also fills the padding, so it can be taken out only if there is none, or it may count twice."""
+    padded = any(window.low > 0 or window.high > 0 or window.base_dilation > 1 for window in _windows(op))
+    separable = not padded or combiner_of(op.regions[0]) in ("maximum", "minimum", "and", "or")
+    return (separate_init(b, op) if separable else None) or _absorb_pad(b, op)
+
+
+def _absorb_pad(b: Builder, op: Op) -> Sequence[Value] | None:
     """Neutral elements around the operand become the window's own padding."""
     identity = op.result.type.identity(combiner_of(op.regions[0]) or "")
     if (

@@ -15,6 +15,7 @@ from shardpass.verification.cpu import Executable, load_lapack
 from shardpass.verification.modules import Port, Subject
 from shardpass.verification.placement import Placement
 from shardpass.verification.samples import Array, Sampler
+from shardpass.verification.workarounds import shield_reference
 
 MAX_DEVICES = 256
 """Each device is a thread."""
@@ -50,10 +51,13 @@ def tensors(ports: Sequence[Port]) -> list[Port]:
 
 def on_one_device(source: Subject, replicas: int) -> Runnable:
     source.strip_annotations()
+    shield_reference(source.module)
     arguments, results = (
         [Placement.of(None, port.shape, 1) for port in tensors(ports)] for ports in (source.arguments, source.results)
     )
-    return Runnable(_compile(source, replicas, 1, partition=False), 1, arguments, results)
+    # Fused, an update in place can overwrite elements that it has yet to read.
+    fuse = "stablehlo.dynamic_update_slice" not in source.kinds
+    return Runnable(_compile(source, replicas, 1, partition=False, fuse=fuse), 1, arguments, results)
 
 
 def through_xla(module: Subject, source: Subject, replicas: int, partitions: int) -> Runnable:
@@ -112,7 +116,7 @@ def _place(leaf: hlo.HloLeaf | None, port: Port, partitions: int) -> Placement:
     return Placement.of(sharding, port.shape, partitions)
 
 
-def _compile(subject: Subject, replicas: int, partitions: int, *, partition: bool) -> Executable:
+def _compile(subject: Subject, replicas: int, partitions: int, *, partition: bool, fuse: bool = True) -> Executable:
     if any(kind.startswith("@lapack_") for kind in subject.kinds):
         load_lapack()
-    return Executable(subject.finish(), replicas, partitions, partition=partition)
+    return Executable(subject.finish(), replicas, partitions, partition=partition, fuse=fuse)

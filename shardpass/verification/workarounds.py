@@ -1,4 +1,4 @@
-"""Rewrites what XLA's CPU back end refuses or computes wrongly. Both programs get the same treatment."""
+"""Rewrites what XLA's CPU back end refuses or computes wrongly."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ _NEUTRAL = {"add": 0, "xor": 0, "multiply": 1} | dict.fromkeys(("maximum", "mini
 
 
 def suit_xla(module: ir.Module) -> None:
+    """For both programs."""
     for op in operations(module.operation):
         kind = kind_of(op)
         if kind == "stablehlo.reduce":
@@ -26,6 +27,17 @@ def suit_xla(module: ir.Module) -> None:
             replace(op, create("sdy.sharding_constraint", [*op.operands], op.results[0].type, op, sharding=sharding))
         elif kind in _MEMORY_CALLS:
             replace(op, *op.operands)
+
+
+def shield_reference(module: ir.Module) -> None:
+    """XLA merges two dynamic slices and loses a clamp. Users' back ends do too, so the other program must cope."""
+    for op in operations(module.operation):
+        if op.name == "stablehlo.dynamic_slice":
+            op.operands[0] = _opaque(op.operands[0], op)
+
+
+def _opaque(value: Value, before: ir.Operation) -> Value:
+    return create("optimization_barrier", [value], value.type, before)
 
 
 def _count_initial_value_once(op: ir.Operation) -> None:
@@ -76,7 +88,7 @@ def _crop_before_convolving(op: ir.Operation) -> None:
         edge_padding_high=ir.DenseI64ArrayAttr.get(high),
         interior_padding=ir.DenseI64ArrayAttr.get(interior),
     )
-    op.operands[0] = create("optimization_barrier", [padded], type_, op)  # or XLA would fold it back in
+    op.operands[0] = _opaque(padded, op)  # or XLA would fold it back in
     drop(op, "padding", "lhs_dilation")
 
 
