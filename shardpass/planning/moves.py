@@ -68,7 +68,7 @@ class MoveSearch:
         self._start, self._goal = source, target
         self._room, self._fewest_tiles = room, min(source.tiles, target.tiles)
         self._wanted, self._spare = sum(target.dims, ()), spare
-        self._goal_tiles = target.tiles
+        self._goal_tiles, self._devices = target.tiles, count(spare)
         self._follows = {a: b for axes in target.dims for a, b in itertools.pairwise(axes)}
 
     def run(self, size: float, model: CostModel) -> list[tuple[str, State]]:
@@ -118,8 +118,10 @@ class MoveSearch:
         """What some device needs and does not hold."""
         if self._goal.partial:
             return 0.0
-        held = 0.0 if state.partial else size
-        for have, want in zip(state.dims, self._goal.dims) if held else ():
+        if state.partial:  # each term but one must be received somewhere, and then each copy of the sum but one
+            return model.least_price(size * ((count(state.partial) - 2) / self._devices + 1 / self._goal_tiles))
+        held = size
+        for have, want in zip(state.dims, self._goal.dims):
             shorter, longer = (have, want) if len(have) <= len(want) else (want, have)
             held = held / count(longer) if longer[: len(shorter)] == shorter else 0.0
         missing = size / self._goal_tiles - held
