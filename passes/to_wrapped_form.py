@@ -62,9 +62,11 @@ class _Wrapper:
         shardings = list(dict.fromkeys(port.sharding for port in (*self._arguments, *self._results)))
         self._mesh = _common_mesh(shardings, local.partitions)
         self._crossings = {sharding: _crossing(sharding, self._mesh) for sharding in shardings}
-        if any(sharding.unreduced and crossing.moves for sharding, crossing in self._crossings.items()):
-            message = "the wrapped form needs one mesh for all unreduced arguments and results; use another form"
-            raise local.error(message, self._main)
+        for port in (port for port in (*self._arguments, *self._results) if port.sharding.unreduced):
+            # Outside the manual computation, Shardy would complete the sum, or abort.
+            if self._crossings[port.sharding].moves or padded_shape(port.local_type, port.sharding) != port.shape:
+                message = "in the wrapped form, unreduced arguments and results must split evenly, on one mesh"
+                raise local.error(f"{message}; use another form", self._main)
         self._mesh_name = functools.cache(self._declare)
         self._attribute = functools.cache(lambda sharding: ir.Attribute.parse(sdy.format(*self._named(sharding))))
 

@@ -40,9 +40,7 @@ if "jax" not in sys.modules:
 class Executable:
     """A module compiled for `replicas * partitions` devices, replicas major. XLA partitions it only if asked to."""
 
-    def __init__(
-        self, module: ir.Module, replicas: int, partitions: int, *, partition: bool, fuse: bool = True
-    ) -> None:
+    def __init__(self, module: ir.Module, replicas: int, partitions: int, *, partition: bool) -> None:
         options = _xla.CompileOptions()
         options.num_replicas, options.num_partitions = replicas, partitions
         options.device_assignment = _xla.DeviceAssignment.create(np.arange(replicas * partitions).reshape(replicas, -1))
@@ -51,9 +49,7 @@ class Executable:
         build.use_spmd_partitioning = partitions > 1
         build.use_shardy_partitioner = partition
         if not partition:
-            build.debug_options.xla_disable_hlo_passes = "spmd-partitioning,sharding-propagation" + (
-                "" if fuse else ",fusion"
-            )
+            build.debug_options.xla_disable_hlo_passes = "spmd-partitioning,sharding-propagation"
         code = io.BytesIO()
         module.operation.write_bytecode(code)
         client = _client(max(16, replicas * partitions))

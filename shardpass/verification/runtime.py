@@ -55,9 +55,7 @@ def on_one_device(source: Subject, replicas: int) -> Runnable:
     arguments, results = (
         [Placement.of(None, port.shape, 1) for port in tensors(ports)] for ports in (source.arguments, source.results)
     )
-    # Fused, an update in place can overwrite elements that it has yet to read.
-    fuse = "stablehlo.dynamic_update_slice" not in source.kinds
-    return Runnable(_compile(source, replicas, 1, partition=False, fuse=fuse), 1, arguments, results)
+    return Runnable(_compile(source, replicas, 1, partition=False), 1, arguments, results)
 
 
 def through_xla(module: Subject, source: Subject, replicas: int, partitions: int) -> Runnable:
@@ -116,7 +114,7 @@ def _place(leaf: hlo.HloLeaf | None, port: Port, partitions: int) -> Placement:
     return Placement.of(sharding, port.shape, partitions)
 
 
-def _compile(subject: Subject, replicas: int, partitions: int, *, partition: bool, fuse: bool = True) -> Executable:
+def _compile(subject: Subject, replicas: int, partitions: int, *, partition: bool) -> Executable:
     if any(kind.startswith("@lapack_") for kind in subject.kinds):
         load_lapack()
-    return Executable(subject.finish(), replicas, partitions, partition=partition, fuse=fuse)
+    return Executable(subject.finish(), replicas, partitions, partition=partition)

@@ -30,10 +30,31 @@ def suit_xla(module: ir.Module) -> None:
 
 
 def shield_reference(module: ir.Module) -> None:
-    """XLA merges two dynamic slices and loses a clamp. Users' back ends do too, so the other program must cope."""
+    """For the unpartitioned program alone. Users' back ends have these faults too, so the other must cope by itself."""
     for op in operations(module.operation):
         if op.name == "stablehlo.dynamic_slice":
-            op.operands[0] = _opaque(op.operands[0], op)
+            op.operands[0] = _opaque(op.operands[0], op)  # XLA merges two of them, and loses a clamp
+        elif op.name == "stablehlo.dynamic_update_slice":
+            _update_out_of_place(op)
+
+
+def _update_out_of_place(op: ir.Operation) -> None:
+    """In place, XLA may overwrite elements that it has yet to read for the update. So update blanks, and select."""
+    operand, update, *starts = op.operands
+    whole, part = ir.ShapedType(operand.type), ir.ShapedType(update.type)
+    if not (whole.has_static_shape and part.has_static_shape):
+        return
+
+    def filled(number: int, element: ir.Type, like: ir.ShapedType) -> Value:
+        type_, dims = ir.RankedTensorType.get(like.shape, element), ir.Attribute.parse("array<i64>")
+        return create("broadcast_in_dim", [_scalar(number, element, op)], type_, op, broadcast_dimensions=dims)
+
+    def placed(value: Value) -> Value:
+        blank = filled(0, ir.ShapedType(value.type).element_type, whole)
+        return create(op.name, [blank, value, *starts], blank.type, op)
+
+    mask = placed(filled(1, ir.IntegerType.get_signless(1), part))
+    replace(op, create("select", [mask, placed(update), operand], whole, op))
 
 
 def _opaque(value: Value, before: ir.Operation) -> Value:

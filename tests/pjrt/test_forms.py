@@ -81,9 +81,17 @@ def test_one_collective_for_each_axis(name):
     shardpass.verify(ON_ONE_MESH[name], result)
 
 
-def test_pending_sums_in_two_device_orders_cannot_be_wrapped():
-    with pytest.raises(shardpass.ShardpassError, match="one mesh for all unreduced"):
-        shardpass.partition(hlo(4, PENDING.format("0,1,2,3"), PENDING.format("3,0,1,2")), form="wrapped")
+@pytest.mark.parametrize(
+    "source",
+    [
+        hlo(4, PENDING.format("0,1,2,3"), PENDING.format("3,0,1,2")),
+        sdy(SQUARE, "[{}, {}]", '[{"x"}, {}], unreduced={"y"}', "5x4"),
+    ],
+    ids=["two device orders", "uneven"],
+)
+def test_pending_sums_that_cannot_be_wrapped(source):
+    with pytest.raises(shardpass.ShardpassError, match="must split evenly, on one mesh"):
+        shardpass.partition(source, form="wrapped")
 
 
 def test_every_entry_point_is_wrapped():

@@ -58,9 +58,10 @@ def _attempt(seed: int, rng: random.Random, families: Sequence[str]) -> Case:
         Port(each, topology.sharding(rng, each, port=True, pending=0.06) if main.chance(0.6) else None)
         for each in returned
     ]
-    return Case(
-        seed, topology, tuple(draft.arguments), tuple(steps), tuple(results), draft.notes, _options(rng)
-    ).pruned()
+    options = _options(rng)
+    if options.get("form") == "wrapped" and any(p.sharding and p.sharding.unreduced for p in draft.arguments + results):
+        del options["form"]  # it refuses those that are uneven, or on several meshes
+    return Case(seed, topology, tuple(draft.arguments), tuple(steps), tuple(results), draft.notes, options).pruned()
 
 
 def _options(rng: random.Random) -> dict[str, Any]:
