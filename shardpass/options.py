@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 Form: TypeAlias = Literal["partition", "replica", "wrapped"]
 FORMS = ("partition", "replica", "wrapped")
+LEVELS = (0, 1, 2)
 
 # For each dimension: no axis, one axis, or several, major first. JAX's PartitionSpec is one.
 Spec: TypeAlias = Sequence[str | Sequence[str] | None]
@@ -39,7 +40,7 @@ class Options:
     argument_specs: Sequence[Spec | None] | Mapping[int, Spec] | None = None
 
     def __post_init__(self) -> None:
-        if self.optimize not in (0, 1, 2):
+        if self.optimize not in LEVELS:
             raise ShardpassError(f"optimize is 0, 1 or 2, not {self.optimize!r}")
         if self.form not in FORMS:
             raise ShardpassError(f"form is one of {', '.join(FORMS)}, not {self.form!r}")

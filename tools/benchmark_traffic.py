@@ -23,6 +23,7 @@ from workloads import cache
 import shardpass
 from shardpass import source
 from shardpass.explain.wording import quantity, size
+from shardpass.options import LEVELS
 
 
 class Figures(NamedTuple):
@@ -104,7 +105,7 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("patterns", nargs="*", metavar="PATTERN", help="the workloads to run (default: all)")
-    parser.add_argument("-O", dest="optimize", type=int, choices=(0, 1, 2), default=1, help="as for shardpass-opt")
+    parser.add_argument("-O", dest="optimize", type=int, choices=LEVELS, default=1, help="as for shardpass-opt")
     parser.add_argument("--write", action="store_true", help="update docs/benchmarks.md and docs/traffic.svg")
     flags = parser.parse_args()
     if flags.write and (flags.patterns or flags.optimize != 1):

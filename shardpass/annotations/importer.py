@@ -50,7 +50,8 @@ def import_module(
         raise ShardpassError("the module has no function to partition", position_of(module.operation.location))
     _check_inlined_size(entries + helpers, functions)
     inliner = Inliner(decoder, functions, regions)
-    imported = [inliner.entry(entry, consume=len(entries + helpers) == 1) for entry in entries]
+    alone = len(entries) == 1 and not helpers
+    imported = [inliner.entry(entry, consume=alone) for entry in entries]
     helpers = list(map(inliner.helper, helpers))
     main = imported[0]
     sides = (main.argument_annotations, main.body.arguments), (main.result_annotations, main.body.results)

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import shardpass
 from shardpass import extensions, option_syntax, pipeline
-from shardpass.options import FORMS, Options
+from shardpass.options import FORMS, LEVELS, Options
 from shardpass.pipeline import Pass
 
 _DESCRIPTION = """\
@@ -102,13 +102,8 @@ class _Parser(argparse.ArgumentParser):
         self._section = self.add_argument_group("partitioning")
         size = {"metavar": "SIZE", "type": option_syntax.parse_bytes}
         off = {"action": "store_false", "default": None}
-        self._add(
-            "-O",
-            "0 skips the layout search, 2 prolongs it (default 1)",
-            dest="optimize",
-            type=_count,
-            choices=(0, 1, 2),
-        )
+        levels = "0 skips the layout search, 2 prolongs it (default 1)"
+        self._add("-O", levels, dest="optimize", type=_count, choices=LEVELS)
         self._add("--no-reassociate", "the search keeps the order of floating-point sums", dest="reassociate", **off)
         self._add("--memory-budget", "the bytes that one device may hold, such as 16GiB", **size)
         self._add("--combine-bytes", "the largest size to which collectives are combined", **size)

@@ -12,7 +12,7 @@ from typing import Any
 
 import shardpass
 from shardpass import option_syntax
-from shardpass.options import FORMS
+from shardpass.options import FORMS, LEVELS
 
 _C_FILES = Path(shardpass.__file__).with_name("pjrt") / "c"
 
@@ -66,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--form", choices=FORMS)
     add("--per-axis-collectives", action="store_true")
     add("--no-partition-id", dest="partition_id", action="store_false")
-    add("-O", dest="optimize", type=int, choices=(0, 1, 2))
+    add("-O", dest="optimize", type=int, choices=LEVELS)
     add("--no-reassociate", dest="reassociate", action="store_false")
     add("--memory-budget", metavar="SIZE", type=option_syntax.parse_bytes)
     add("--combine-bytes", metavar="SIZE", type=option_syntax.parse_bytes)

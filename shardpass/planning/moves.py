@@ -125,7 +125,7 @@ class MoveSearch:
             shorter, longer = (have, want) if len(have) <= len(want) else (want, have)
             held = held / count(longer) if longer[: len(shorter)] == shorter else 0.0
         missing = size / self._goal_tiles - held
-        return model.least_price(missing) if missing > size * 1e-12 else 0.0
+        return model.least_price(missing) if missing > size * _ROUNDING else 0.0
 
     def _moves(self, state: State) -> Iterator[tuple[str, State]]:
         dims, goal = state.dims, self._goal.dims

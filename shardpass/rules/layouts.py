@@ -33,7 +33,7 @@ def constraint(op: Op) -> Rule:
     stated: Constraint = op.info
     type, annotation = op.operands[0].type, stated.annotation
     dims = parallel(type.shape)
-    if annotation and type.rank and annotation._replace(manual=()) == Annotation.unconstrained(type.rank):
+    if annotation and type.rank and annotation.says_nothing:
         annotation = None
     linear = [{0}] if annotation is None else []
     flow = _FLOWS[stated.forward, stated.backward]

@@ -60,15 +60,16 @@ def estimated_peak(problem: Problem) -> int:
     for edge in problem.edges.values():
         if not edge.uses:
             continue
-        made, first = edge.source.strategy.layouts[edge.port], time[edge.source]
+        made, first = edge.made, time[edge.source]
         last = first + 1 if first else end  # the caller keeps the arguments
         for node, port in edge.uses:
             at, wanted = time[node], node.strategy.layouts[port]
             if at > last:
                 last = at
             if wanted is not made and wanted.dims != made.dims:
-                changes[at] += edge.type.local(wanted).bytes
-                changes[at + 1] -= edge.type.local(wanted).bytes
+                copy = edge.type.local(wanted).bytes
+                changes[at] += copy
+                changes[at + 1] -= copy
         size = edge.type.local(made).bytes
         changes[first] += size
         changes[last + 1] -= size

@@ -95,10 +95,7 @@ class Lowering:
                 self._control(step, scope)
                 continue
             op, signature, strategy = step.op, step.signature, step.strategy
-            operands = []
-            for value, layout in zip(op.operands, strategy.layouts):
-                held = tiles.get(value)
-                operands.append(held[1] if held and held[0] is layout else self._value(value, layout, scope, step))
+            operands = [self._value(value, layout, scope, step) for value, layout in zip(op.operands, strategy.layouts)]
             b.loc, first = op.loc, len(b.ops)
             results = b.inline(strategy.code or signature.code(strategy), operands)
             if strategy.price:
@@ -176,10 +173,10 @@ class Lowering:
         return tile[0]
 
     def _without_traffic(self, signature: Signature, wanted: Layout) -> Strategy:
-        planner = self._target.planner
+        planner, type = self._target.planner, signature.types[-1]
         for rule in signature.rules:
             strategy = signature.strategy(rule, signature.merged(rule, [(signature.operands, wanted)]))
-            if strategy and not strategy.price + planner.price(signature.types[-1], strategy.layouts[-1], wanted):
+            if strategy and not strategy.price and not planner.price(type, strategy.layouts[-1], wanted):
                 return strategy
         return signature.replicated
 

@@ -43,7 +43,7 @@ class _Mode(NamedTuple):
 
 _BOTH, _FORWARD, _BACKWARD = _Mode(), _Mode(backward=False), _Mode(forward=False)
 _PARALLEL, _PARALLEL_BACKWARD = _Mode(every_factor=False), _Mode(forward=False, every_factor=False)
-# What each kind of op may do in each phase. The first phase is only for ops whose operands have no other user.
+# What each kind of op may do in each phase. An op that shares an operand sits out the first, unless it `_goes_first`.
 _PHASES: dict[Flow, tuple[_Mode | None, ...]] = {
     Flow.FIRST: (_BOTH,) * 5,
     Flow.FORWARD_FIRST: (_FORWARD, _FORWARD, _PARALLEL, _BOTH, _BOTH),
@@ -165,10 +165,7 @@ def _inside_out(scope: Scope) -> Iterator[Node]:
 
 
 def _shares_an_operand(node: Node) -> bool:
-    for edge in node.edges[: node.signature.operands]:  # noqa: SIM110 (`any` would take thrice as long)
-        if edge and len(edge.uses) > 1 and edge.type.rank:
-            return True
-    return False
+    return any(edge and len(edge.uses) > 1 and edge.type.rank for edge in node.edges[: node.signature.operands])
 
 
 def _goes_first(op: Op) -> bool:
@@ -243,7 +240,7 @@ def _step(signature: Signature, mode: _Mode, states: _States) -> list[tuple[int,
     held = [project(rule, port, state.layout) if state else {} for port, state in enumerate(states)]
     elementwise = alike and rule.flow is Flow.FIRST and rule.lower is None
 
-    heard = list(enumerate(held))[0 if mode.forward else operands : None if mode.backward else operands]
+    heard = [(port, own) for port, own in enumerate(held) if (mode.forward if port < operands else mode.backward)]
     offers = []
     for index, factor in enumerate(rule.factors):
         if isinstance(factor, Pinned):

@@ -88,12 +88,12 @@ class Signature:
     def strategy(self, rule: Rule, split: Split, pending: Axes = (), carriers: Iterable[int] = ()) -> Strategy | None:
         """The valid strategy nearest to this split; None if its lowering refuses it."""
         key = (rule, split, pending, frozenset(carriers) if pending else frozenset())
-        known = self._strategies
-        if key in known:
-            return known[key]
-        valid = self._legalised(*key)
-        found = known[key] = known[valid] = known[valid] if valid in known else self._evaluated(Strategy(*valid))
-        return found
+        if key not in self._strategies:
+            valid = self._legalised(*key)
+            if valid not in self._strategies:
+                self._strategies[valid] = self._evaluated(Strategy(*valid))
+            self._strategies[key] = self._strategies[valid]
+        return self._strategies[key]
 
     @property
     def replicated(self) -> Strategy:
