@@ -20,4 +20,4 @@ class FormRings(Pass, name="form-rings"):
     def apply(self, program: PerDevice, target: Target) -> PerDevice:
         if target.overlap == "none" or not target.has("collective_permute"):
             return program
-        return program.improved(target, self.memory_budget, lambda trials: form_rings(trials, self.reassociate))
+        return program.improved(target, self.memory_budget, form_rings, self.reassociate)

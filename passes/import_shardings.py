@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
 from jaxlib.mlir import ir
 
@@ -10,6 +11,7 @@ from shardpass.frontend.importer import import_module
 from shardpass.mlir import editing
 from shardpass.pipeline import Pass
 from shardpass.placement.sharding import count_devices
+from shardpass.solve.memos import known_devices
 from shardpass.stages import Annotated
 from shardpass.target.target import Target
 
@@ -29,7 +31,8 @@ class ImportShardings(Pass, name="import-shardings"):
     def apply(self, program: ir.Module, target: Target) -> Annotated:
         if self.recount and self.num_partitions is not None:
             editing.set_count(program, editing.PARTITIONS, count_devices([self.num_partitions]))
-        graph = import_module(program, self.num_partitions, self.open_arguments, self.open_results)
+        known = partial(known_devices, target)
+        graph = import_module(program, self.num_partitions, self.open_arguments, self.open_results, devices=known)
         if target.machine:
             target.machine.network.check(graph.devices.size)
         return Annotated(graph)

@@ -8,6 +8,7 @@ from shardpass.pipeline import Pass
 from shardpass.solve.lowering import lower
 from shardpass.stages import PerDevice, Solved
 from shardpass.target.target import Target
+from shardpass.timing.estimate import Steps
 
 
 @dataclass(frozen=True)
@@ -22,4 +23,7 @@ class Partition(Pass, name="partition"):
     def apply(self, program: Solved, target: Target) -> PerDevice:
         graph, ports, remarks = lower(program.graph, program.problems)
         savings = tuple(saving for problem in program.problems for saving in problem.savings)
-        return PerDevice(graph, ports, program, remarks, savings)
+        steps = Steps(problem.first_step for problem in program.problems if problem.first_step)
+        for problem in program.problems:  # later passes change the code in place, so it serves only once
+            problem.first_step = None
+        return PerDevice(graph, ports, program, remarks, savings, steps)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from shardpass.pipeline import Pass
-from shardpass.rewrites.splitting import split_chains
+from shardpass.rewrites.splitting import halving, split_chains
 from shardpass.stages import PerDevice
 from shardpass.target.target import Target
 
@@ -20,4 +20,4 @@ class SplitChains(Pass, name="split-chains"):
     def apply(self, program: PerDevice, target: Target) -> PerDevice:
         if target.overlap == "none":
             return program
-        return program.improved(target, self.memory_budget, lambda trials: split_chains(trials, self.reassociate))
+        return program.improved(target, self.memory_budget, split_chains, halving(self.reassociate))

@@ -10,6 +10,7 @@ from jaxlib.mlir import ir
 
 from shardpass.errors import Position, Remark, ShardpassError
 from shardpass.limits import headroom
+from shardpass.mlir.compat import for_outsiders
 from shardpass.mlir.locations import error_from
 from shardpass.mlir.printing import printed
 from shardpass.mlir.source import Source, bytecode_of, name_of, read
@@ -58,7 +59,7 @@ class Partitioned:
     @property
     def module(self) -> ir.Module:
         self._untouched = False
-        return self._module
+        return for_outsiders(self._module)
 
     @property
     def num_partitions(self) -> int:
@@ -130,7 +131,7 @@ def run_passes(source: Source, passes: Iterable[Pass], *, filename: str | None =
     with working_on(name_of(source, filename)):
         program = Program(read(source, filename), Target())
         program.run(passes)
-        return finished(program)
+        return for_outsiders(finished(program))
 
 
 def finished(program: Program) -> ir.Module:

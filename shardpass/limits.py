@@ -23,7 +23,9 @@ _ALLOCATIONS_BETWEEN_COLLECTIONS = 5_000_000
 _WORTH_AGEING, _AGED_BETWEEN_COLLECTIONS = 20_000, 500_000
 
 _CHUNK = 1 << 22
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'()[]{}<>"/\n'))
+_STRUCTURE = b'()[]{}<>"/\n'
+_NOT_STRUCTURE = bytes(set(range(256)) - set(_STRUCTURE))
+_ARROW = re.compile(rb"->")  # removes them in half the time of `bytes.replace`
 _STRING_OR_COMMENT = re.compile(rb'"[^"\n]*"|//[^\n]*')
 _ALIAS_DEFINITION = re.compile(rb"\n([#!][\w$]+) *=([^\n]*)")
 _ALIAS = re.compile(rb"[#!][\w$]+")
@@ -33,7 +35,7 @@ def check_nesting(text: bytes) -> None:
     """Refuse MLIR text whose brackets or aliases nest deeper than `MAX_NESTING`, at a few nanoseconds a byte."""
     if b"\\" in text:
         text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-    skeleton = _STRING_OR_COMMENT.sub(b"", text.replace(b"->", b"").translate(None, _NOT_STRUCTURE))
+    skeleton = _STRING_OR_COMMENT.sub(b"", _ARROW.sub(b"", text).translate(None, _NOT_STRUCTURE))
     # Angles are counted apart, so that the `>` of a comparison cannot close a real bracket.
     if _depth(skeleton, b"([{", b")]}") + _depth(skeleton, b"<", b">") > MAX_NESTING:
         raise ShardpassError(f"brackets nest more than {MAX_NESTING} deep, which is the limit")
@@ -60,12 +62,11 @@ def _depth(skeleton: bytes, openers: bytes, closers: bytes) -> int:
     """The deepest nesting, or some depth past the limit. A closer with nothing to close is ignored."""
     import numpy as np
 
-    steps = np.zeros(256, np.int8)
-    steps[list(openers)], steps[list(closers)] = 1, -1
-    codes = np.frombuffer(skeleton, np.uint8)
+    table = bytes.maketrans(openers + closers, b"\x01" * len(openers) + b"\xff" * len(closers))
+    steps = np.frombuffer(skeleton.translate(table, _STRUCTURE.translate(None, openers + closers)), np.int8)
     current = deepest = 0
-    for start in range(0, len(codes), _CHUNK):
-        depths = current + steps[codes[start : start + _CHUNK]].cumsum(dtype=np.int32)
+    for start in range(0, len(steps), _CHUNK):
+        depths = current + steps[start : start + _CHUNK].cumsum(dtype=np.int32)
         if depths.min() < 0:
             depths -= np.minimum.accumulate(np.minimum(depths, 0))
         current, deepest = int(depths[-1]), max(deepest, int(depths.max()))

@@ -19,6 +19,7 @@ from shardpass.errors import Remark, ShardpassError
 from shardpass.frontend.importer import import_module
 from shardpass.frontend.ports import RESULT_SHARDINGS, check_partition_form, stated_ports
 from shardpass.limits import headroom
+from shardpass.mlir.compat import for_outsiders
 from shardpass.mlir.locations import error_from
 from shardpass.mlir.source import bytecode_of, clone
 from shardpass.spmd.accounting import Costs
@@ -89,9 +90,9 @@ class Program:
     def module(self) -> ir.Module:
         """The program as MLIR. It takes the stage's place only if it has been changed when the next pass starts."""
         if isinstance(self.stage, ir.Module):
-            return self.stage
+            return for_outsiders(self.stage)
         if self._lent is None:
-            self._lent = (module := self.written()), bytecode_of(module)
+            self._lent = (module := for_outsiders(self.written())), bytecode_of(module)
         return self._lent[0]
 
     @module.setter

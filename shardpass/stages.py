@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -13,7 +13,7 @@ from shardpass.frontend.exporter import export
 from shardpass.frontend.ports import Ports
 from shardpass.graph.module import Graph, write
 from shardpass.graph.ops import walk
-from shardpass.rewrites.trials import Trials
+from shardpass.rewrites.trials import Improvement, improved
 from shardpass.solve.problem import Problem
 from shardpass.spmd.accounting import Costs, costs
 from shardpass.target.target import Target
@@ -90,18 +90,16 @@ class PerDevice:
     def costs(self) -> Costs:
         return costs(self.graph.functions[0].body, self.graph.devices)
 
-    def improved(self, target: Target, budget: int | None, improve: Callable[[Trials], None]) -> PerDevice:
+    def improved(self, target: Target, budget: int | None, improve: Improvement, *options: Hashable) -> PerDevice:
         """With what `improve` finds for each function. Without a machine there is no time to gain."""
         if target.machine is None or self.graph.verbatim:
             return self
-        every = [Trials(self.steps.of(each, target, self.graph.devices), budget) for each in self.graph.functions]
-        for trials, problem in zip(every, self.solved.problems if self.solved else ()):
-            trials.rejected.update(problem.rehearsed.rejected if problem.rehearsed else ())
-        for trials in every:
-            improve(trials)
-            self.steps.keep(trials.step)
-        graph = replace(self.graph, functions=[trials.step.function for trials in every])
-        return replace(self, graph=graph, savings=(*self.savings, *every[0].savings))
+        functions, savings = [], []
+        for function in self.graph.functions:
+            step, saved = improved(self.steps.of(function, target, self.graph.devices), budget, improve, *options)
+            functions.append(replace(function, body=self.steps.keep(step).function.body) if saved else function)
+            savings.append(saved)
+        return replace(self, graph=replace(self.graph, functions=functions), savings=(*self.savings, *savings[0]))
 
 
 class Adapted(PerDevice):

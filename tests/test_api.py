@@ -142,6 +142,21 @@ def test_a_pass_from_python():
     assert 'a.b = "jit_sin"' in str(shardpass.run_passes(SINE, [pipeline.create("test-stamp", key="a.b")]))
 
 
+def test_code_from_outside_may_build_ops_of_upstream_dialects():
+    def knows_math(module):
+        return module.context.is_registered_operation("math.sin")
+
+    class Probe(Pass, name="test-probe"):
+        def run(self, program):
+            seen.append(knows_math(program.module))
+
+    seen = []
+    for passes in ([Probe()], [pipeline.create("propagate"), Probe()]):
+        shardpass.run_passes(SINE, passes)
+    assert seen == [True, True]
+    assert knows_math(shardpass.run_passes(SINE, [])) and knows_math(shardpass.partition(SINE).module)
+
+
 def test_an_invalid_result_is_not_handed_on():
     class Vandal(Pass, name="test-vandal"):
         def run(self, program):

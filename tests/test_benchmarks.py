@@ -119,13 +119,24 @@ def test_every_partitioner_reports_its_steps():
     assert all(run.peak_bytes > 1e7 and not run.failure for run in runs.values())
 
 
+def test_variants_are_set_beside_the_first_call():
+    tools = ["shardpass", *stopwatch.VARIANTS]
+    runs = benchmark_speed.measure(TESTDATA / "megatron_mlp.mlir", tools, repeats=1, timeout=300)
+    assert ["schedule" in {step.name for step in runs[tool].steps} for tool in tools] == [False, False, True]
+    fixed = {
+        tool: stopwatch.Run([stopwatch.Step("read", seconds, 0)], 0, "") for tool, seconds in zip(tools, (2, 1, 6))
+    }
+    row = benchmark_speed.variants({"a": fixed}).splitlines()[-1]
+    assert " ".join(row.replace("|", "").split()) == "a 2.00 s 1.00 s 0.50 6.00 s 3.00"
+
+
 def test_a_failure_is_no_figure(tmp_path):
     (tmp_path / "bad.mlir").write_text("nonsense")
     row = benchmark_speed.summary({"bad": {"shardpass": stopwatch.run("shardpass", tmp_path / "bad.mlir", 300)}})
     assert row.splitlines()[-1].replace("|", "").split() == ["bad", "failed"]
 
 
-@pytest.mark.parametrize("marker", ["steps", "traffic", "speed", "passes", "startup"])
+@pytest.mark.parametrize("marker", ["steps", "traffic", "speed", "variants", "passes", "startup"])
 def test_figures_replace_only_their_own_place(marker, tmp_path):
     page = tmp_path / "page.md"
     page.write_text(before := (tables.DOCS / "benchmarks.md").read_text())

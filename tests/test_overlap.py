@@ -7,7 +7,12 @@ from annotated import collectives, module, tensor
 from workloads import cache
 
 import shardpass
+from shardpass.graph.attrs import Attrs
+from shardpass.graph.ops import walk
+from shardpass.passes import partition
+from shardpass.rewrites.trials import copied
 from shardpass.solve import quickest
+from shardpass.timing.estimate import Step, same_code
 
 
 @pytest.fixture
@@ -22,6 +27,19 @@ def machine(tmp_path):
         return path
 
     return write
+
+
+@pytest.fixture
+def simulated(monkeypatch):
+    """The number of collectives in each function that is simulated."""
+    counts, simulate = [], Step.__init__
+
+    def counted(step, function, *arguments):
+        counts.append(sum(bool(op.traffic) for op in walk(function.body)))
+        simulate(step, function, *arguments)
+
+    monkeypatch.setattr(Step, "__init__", counted)
+    return counts
 
 
 def run(source, target, **options):
@@ -86,6 +104,36 @@ def test_nothing_is_split_where_launches_cost_more_than_it_hides(machine):
     result, done = run(CHAIN, machine(latency=1.0))
     assert not re.search("split|ring", done)
     assert len(collectives(result)) <= 2
+
+
+def test_no_cut_is_built_where_launches_cost_more_than_it_could_hide(machine, simulated):
+    shardpass.partition(CHAIN, target=machine(latency=1.0))
+    assert max(simulated) == 2
+
+
+def test_the_later_passes_take_over_the_cut_of_the_rehearsal(machine, simulated, monkeypatch):
+    lower = partition.lower
+    monkeypatch.setattr(partition, "lower", lambda *arguments: simulated.clear() or lower(*arguments))
+    _, done = run(CHAIN, machine(bandwidth=2e8))
+    assert "split the chain" in done
+    assert not simulated
+
+
+CHANGES = {
+    "operand": lambda op: setattr(op, "operands", op.operands[::-1]),
+    "attribute": lambda op: setattr(op, "attrs", Attrs()),
+    "type": lambda op: setattr(op.result, "type", op.result.type.with_element("f16")),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_rehearsal_serves_no_other_code(change):
+    layers = loop({"h": ("%x0", tensor(ROWS))}, block("%h", "%h_next", "%x1", "%x2"))
+    body = shardpass.partition(module((4,), WEIGHTS, [(tensor(ROWS), ",")], layers))._local.graph.functions[0].body
+    other = copied(body)
+    assert same_code(body, other)
+    CHANGES[change](next(op for op in walk(other) if op.name == "stablehlo.dot_general"))
+    assert not same_code(body, other)
 
 
 def test_the_parts_of_a_chain_pass_through_a_loop(machine):
@@ -237,14 +285,14 @@ def test_the_propagated_splits_are_rehearsed_with_their_sums_merged(machine, mon
     products = dot("%p", "%x0", "%x1", (WIDE, DOWN, ROWS)) + dot("%q", "%x2", "%x1", (WIDE, DOWN, ROWS))
     ports = [(tensor(WIDE), ",a"), (tensor(DOWN), "a,"), (tensor(WIDE), ",a")]
     source = module((4,), ports, [(tensor(ROWS), ",")], f"{products} %y0 = stablehlo.add %p, %q : {tensor(ROWS)}")
-    sums, rehearsal = [], quickest.rehearsal
+    sums, rehearsal = [], quickest._rehearsal
 
     def watched(*arguments):
-        trials = rehearsal(*arguments)
-        sums.append(sum(op.result.type.bytes for op in trials.body.ops if op.traffic))
-        return trials
+        found = rehearsal(*arguments)
+        sums.append(sum(op.result.type.bytes for op in found.step.function.body.ops if op.traffic))
+        return found
 
-    monkeypatch.setattr(quickest, "rehearsal", watched)
+    monkeypatch.setattr(quickest, "_rehearsal", watched)
     run(source, machine("none"))
     assert sums[0] == 32 * 16 * 4
 

@@ -14,9 +14,9 @@ from shardpass.mlir import compat, source
 from shardpass.placement.devices import mesh_refs
 from shardpass.placement.notation import sdy
 from shardpass.placement.sharding import Mesh
-from shardpass.solve.problem import Problem, Signatures
+from shardpass.solve.problem import Problem
 from shardpass.solve.propagation import propagate
-from shardpass.spmd.builder import DeviceContext
+from shardpass.solve.signature import Signatures
 from shardpass.target.target import Target
 
 MESH = Mesh((("a", 2), ("b", 2), ("c", 2), ("d", 2)))
@@ -185,7 +185,7 @@ def ours(text):
     """The layouts of @main's values, by line and result number."""
     graph = import_module(source.read(text))
     remove_dead_ops(graph.functions[0].body)
-    problem = Problem(graph.functions[0], Signatures(DeviceContext(graph.devices, Target())))
+    problem = Problem(graph.functions[0], Signatures(graph.devices, Target()))
     propagate(problem)
     found = {}
     for value, edge in problem.edges.items():

@@ -15,6 +15,7 @@ from shardpass.spmd import moves
 from shardpass.spmd.accounting import block_traffic
 from shardpass.spmd.builder import DeviceContext, record, traffic_price
 from shardpass.spmd.resharding import reshard
+from shardpass.target.files import load
 from shardpass.target.target import Link, Target, received
 
 MESHES = [(2, 2), (2, 4), (2, 2, 2), (3, 2), (2, 3, 2), (4, 4)]
@@ -142,3 +143,27 @@ def test_a_sum_crosses_a_slow_axis_with_little_data():
     crossings = [(step, moves.crossed_axes(step.kind, step.source, step.target)) for step in steps]
     slow = sum(received(s.kind, type.bytes / s.source.tiles, count(on)) for s, on in crossings if axes[0] in on)
     assert slow == type.bytes / 4
+
+
+def test_a_plan_between_many_hosts_holds_no_larger_tile():
+    """The bound by what one device lacks is too weak to guide the search here: the network is slower between hosts."""
+    context = context_for((32, 8), target=load("h100"))
+    axes = context.devices.grids[0].axes
+    source, goal = Layout(((), axes[:5], axes[5:])), Layout((axes[5:], (), ()))
+    steps = context.planner.plan(Type((256, 8256, 4096), "f32"), source, goal).steps
+    assert all(step.target.tiles >= goal.tiles for step in steps)
+
+
+def test_the_bound_between_hosts_finds_cheaper_plans(monkeypatch):
+    """Without it some searches give up. With moves that fuse, neither search is exact."""
+
+    def prices():
+        for seed in range(150):
+            rng, context = random.Random(seed), context_for((4, 8), target=load("h100"))
+            ends = (random_layout(rng, context.devices, 2, rng.random() < p) for p in (0.4, 0))
+            yield context.planner.price(Type((8192, 8192), "f32"), *ends)
+
+    guided = list(prices())
+    monkeypatch.setattr(Target, "between_hosts", lambda self, axes: None)
+    ratios = [ours / other for ours, other in zip(guided, prices()) if other]
+    assert max(ratios) < 1.2 and math.prod(ratios) < 0.1

@@ -13,7 +13,7 @@ from jaxlib.mlir import ir
 
 import shardpass
 from shardpass import ShardpassError
-from shardpass.mlir import compat, integrity, screening
+from shardpass.mlir import compat, integrity, screening, source
 from shardpass.mlir.source import Trusted, bytecode_of, read
 from shardpass.mlir.worker import Worker
 
@@ -107,7 +107,9 @@ def test_a_binary_value_is_kept_unless_it_must_be_text():
 @pytest.mark.parametrize(
     ("one", "two", "element"), [(1.0, 2.0, "f32"), ((1.0, 1.0), (2.0, 1.0), "complex<f32>"), (1, 2, "i4")]
 )
-@pytest.mark.parametrize(("size", "claimed"), [(23, 22), (23, 29), (1023, 1029), (4101, 4100), (4101, 4102)])
+@pytest.mark.parametrize(
+    ("size", "claimed"), [(23, 22), (23, 29), (1023, 1029), (4101, 4100), (4101, 4102), (4096, 2048), (4090, 8180)]
+)
 def test_a_constant_whose_data_does_not_fit_its_type_is_refused(write, one, two, element, size, claimed):
     def dimension(n):  # a signed varint
         return bytes([n << 2 | 1]) if n < 64 else (n << 3 | 2).to_bytes(2, "little")
@@ -136,6 +138,28 @@ def test_sound_constants_pass(write, pair, element):
     for count in (1, 100, 2500):
         text = constant(f"[{', '.join([pair] * count)}]", f"tensor<{2 * count}x{element}>")
         assert str(read(write(read(text)))) == str(read(text))
+
+
+@pytest.mark.parametrize(
+    ("value", "element"), [("true", "i1"), ("-1", "i4"), ("7", "ui8"), ("0xFFC1", "bf16"), ("1.0", "f4E2M1FN")]
+)
+@pytest.mark.parametrize("shape", ["", "0x", "3x5x"])
+def test_sound_splats_pass(value, element, shape):
+    text = constant(value, f"tensor<{shape}{element}>")
+    assert str(read(bytecode_of(read(text)))) == str(read(text))
+
+
+def test_a_splat_is_checked_without_writing_it(monkeypatch):
+    monkeypatch.setattr(integrity, "_written_sizes", lambda _: pytest.fail("it was written"))
+    integrity.check_constants(read(constant(2.0, "tensor<f32>")))
+
+
+def test_data_for_one_element_and_a_half_does_not_pass_for_a_splat():
+    data = bytecode_of(read(constant([1, 2, 3], "tensor<3xi8>")))
+    i8, i16 = b"\x01\x41", b"\x01\x81"
+    assert data.count(i8) == 1
+    with pytest.raises(ShardpassError, match="does not fit"):
+        read(data.replace(i8, i16))
 
 
 def test_a_large_quantised_constant_passes():
@@ -185,6 +209,16 @@ def test_one_child_serves_all_threads_and_each_gets_its_own_module(own_worker):
     assert own_worker._child is child
 
 
+def test_the_caller_reads_what_the_child_wrote_which_is_sent_back_only_if_it_differs():
+    def screened(data):
+        return screening.screened(source._rewritten, data, "<input>")
+
+    assert screened(GOOD) is GOOD
+    producer = GOOD[5 : GOOD.index(b"\0")]
+    for other in (b"", b"x" * len(producer), producer + b"x" * 100):
+        assert screened(GOOD.replace(producer, other, 1)) == GOOD
+
+
 def test_text_and_our_own_bytecode_start_no_child(own_worker):
     shardpass.partition(SINE.replace("512x512", "?x512"), argument_shapes=[(8, 512)])
     read(Trusted(GOOD))
@@ -192,7 +226,7 @@ def test_text_and_our_own_bytecode_start_no_child(own_worker):
 
 
 def test_a_child_that_was_already_unwell_does_not_condemn_good_bytecode(own_worker, tmp_path, monkeypatch):
-    poison = "import os, shardpass.mlir.source as s\ndef poison(announce): s.read = lambda *_: os.abort()"
+    poison = "import os, shardpass.mlir.source as s\ndef poison(announce): s.read = lambda *_, **__: os.abort()"
     (tmp_path / "poisoner.py").write_text(poison)
     monkeypatch.syspath_prepend(tmp_path)
     own_worker.call("poisoner:poison")

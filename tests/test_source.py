@@ -5,6 +5,7 @@ import gc
 import io
 import sys
 import threading
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -221,3 +222,24 @@ def test_headroom_lasts_until_the_last_thread_leaves():
     thread.join()
     assert during[0] >= 10 * limits.MAX_NESTING and during[1][0] > before[1][0]
     assert (sys.getrecursionlimit(), gc.get_threshold()) == before
+
+
+def test_upstream_dialects_load_when_they_are_met():
+    text = "func.func @main(%a: f32) -> f32 { %0 = math.sin %a : f32 return %0 : f32 }"
+    assert not read(SINE).context.is_registered_operation("math.sin")
+    for source in (text, bytecode_of(read(text))):
+        assert read(source).context.is_registered_operation("math.sin")
+    assert "same type" in error_of('func.func @main(%a: f32) { %0 = "math.sin"(%a) : (f32) -> f16 return }')
+
+
+def test_a_pipeline_is_built_once_for_a_context_and_goes_with_it(monkeypatch):
+    built, parse = [], compat.PassManager.parse
+    module, other = read(SINE), read(SINE)
+    monkeypatch.setattr(compat.PassManager, "parse", lambda text, context: built.append(text) or parse(text, context))
+    for each in (module, module, other):
+        compat.run_mlir_passes(each, compat.LOWER_CHLO)
+    assert len(built) == 2
+    context = weakref.ref(module.context)
+    del module
+    gc.collect()
+    assert context() is None

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -370,6 +371,23 @@ def test_a_worker_that_hangs_is_ended_and_replaced(tmp_path, monkeypatch):
     with pytest.raises(WorkerLostError, match=r"no answer after 0\.2 s"):
         worker.call("napper:nap", 1000, timeout=0.2)
     assert worker.call("napper:nap", 0) == 0
+    worker.stop()
+
+
+def test_a_burst_of_calls_shares_a_watching_thread_and_each_has_its_own_time(tmp_path, monkeypatch):
+    (tmp_path / "napper.py").write_text("import time\ndef nap(s, announce): time.sleep(s); return s")
+    monkeypatch.syspath_prepend(tmp_path)
+    worker, started, start = Worker(), [], threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda thread: started.append(thread) or start(thread))
+    for _ in range(50):
+        worker.call("napper:nap", 0, timeout=1000)
+    assert len(started) < 25
+    with pytest.raises(WorkerLostError, match=r"no answer after 0\.2 s"):
+        worker.call("napper:nap", 1000, timeout=0.2)
+    worker.call("napper:nap", 0, timeout=1000)
+    for thread in started:
+        thread.join(100)
+        assert not thread.is_alive()
     worker.stop()
 
 

@@ -15,7 +15,7 @@ from shardpass.mlir.source import read
 from shardpass.pipeline import Program, create
 from shardpass.solve.choice import Choice, choose_fewest_bytes
 from shardpass.solve.problem import Edge, Node, Problem
-from shardpass.solve.signature import Strategy
+from shardpass.solve.strategies import Strategy
 from shardpass.target.target import DEFAULT_LAUNCH_BYTES, Target
 
 SPECS = ["{}, {}", '{"x"}, {}', '{}, {"x"}', '{"y"}, {}', '{}, {"y"}', '{"x"}, {"y"}', '{"y"}, {"x"}', '{"x", "y"}, {}']
@@ -62,15 +62,15 @@ def random_module(seed: int, ops: int = 4, sizes: Sequence[int] = (16, 64, 256))
 
 def every_strategy(node: Node) -> list[Strategy]:
     """Each axis goes on a factor, stays pending, or is left idle, in either order."""
-    signature, found = node.signature, {}
+    strategies, found = node.signature.strategies, {}
     for rule, axes in itertools.product(
-        signature.rules, itertools.permutations(signature.context.devices.grids[0].axes)
+        strategies.rules, itertools.permutations(node.signature.context.devices.grids[0].axes)
     ):
         factors = len(rule.factors)
         for places in itertools.product(range(factors + 2), repeat=len(axes)):
             *split, pending, _ = (tuple(a for a, p in zip(axes, places) if p == i) for i in range(factors + 2))
             for carriers in rule.linear if pending else [()]:
-                found[signature.strategy(rule, tuple(split), tuple(sorted(pending)), carriers)] = None
+                found[strategies.nearest(rule, tuple(split), tuple(sorted(pending)), carriers)] = None
     return [strategy for strategy in found if strategy and strategy.work <= node.limit]
 
 

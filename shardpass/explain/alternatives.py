@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from shardpass.graph.ops import Reason
 from shardpass.solve.problem import Node, Problem
-from shardpass.solve.signature import Strategy
+from shardpass.solve.strategies import Strategy
 from shardpass.target.target import DEFAULT_BANDWIDTH
 
 
@@ -35,13 +35,13 @@ def _others(problem: Problem, user: Node, reason: Reason) -> Iterator[tuple[Node
     """The strategies with which this collective would not be needed as it is."""
     edge = problem.edges.get(reason.value) if reason.value else None
     if edge is None:
-        yield from ((user, strategy) for strategy in user.signature.neighbours(user.strategy))
+        yield from ((user, strategy) for strategy in user.signature.strategies.neighbours(user.strategy))
         return
     port = next(port for node, port in edge.uses if node is user)
     for node, own, far in ((edge.source, edge.port, user.strategy.layouts[port]), (user, port, edge.made)):
         signature, current = node.signature, node.strategy
         if not signature.rule.annotation:  # the user's word stands
-            every = (*signature.adapted(current, own, far), *signature.neighbours(current))
+            every = (*signature.strategies.adapted(current, own, far), *signature.strategies.neighbours(current))
             yield from ((node, each) for each in every if each.layouts[own] is not current.layouts[own])
 
 

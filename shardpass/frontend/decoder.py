@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -29,6 +29,7 @@ _HLO_ANNOTATIONS = ("mhlo.sharding", "mhlo.spmd_parameters_shardings", "mhlo.spm
 SHARDY_MARKS, XLA_MARKS = r"sdy\.", r"xla\.sdy\.|mhlo\.sharding|@Shard|@SPMD"
 
 Stated = tuple[Sharding | HloLeaf, ...]
+MakeDevices = Callable[[int, tuple[Sharding, ...], int], Devices]
 
 
 def mentions(op: ir.Operation, *marks: str) -> bool:
@@ -49,25 +50,29 @@ def stripped(attrs: Attrs) -> Attrs:
         entries = kept.pop(FRONTEND)
         if rest := {entry.name: entry.attr for entry in entries if not entry.name.startswith("xla.sdy.")}:
             kept[FRONTEND] = ir.DictAttr.get(rest, context=entries.context)
-    rule = attrs.text(SHARDING_RULE) or frontend(attrs, "sharding_rule") or frontend(attrs, "custom_sharding_rule")
-    if rule and "call_target_name" in attrs:
-        kept[SHARDING_RULE] = attrs.by_name.get(SHARDING_RULE) or rule
+    if "call_target_name" in kept:
+        rule = attrs.text(SHARDING_RULE) or frontend(attrs, "sharding_rule") or frontend(attrs, "custom_sharding_rule")
+        if rule:
+            kept[SHARDING_RULE] = attrs.by_name.get(SHARDING_RULE) or rule
     return Attrs(kept)
 
 
 class Decoder:
     """Knows a module's meshes. Built from all of its attribute dictionaries, it also settles the devices."""
 
-    def __init__(self, meshes: Mapping[str, Mesh], every: Iterable[Attrs], size: int | None, replicas: int) -> None:
+    def __init__(
+        self, meshes: Mapping[str, Mesh], every: Iterable[Attrs], size: int | None, replicas: int, devices: MakeDevices
+    ) -> None:
         self._meshes = meshes
         self.closes_ports = True
         self._stated: dict[tuple[Attrs, str], Stated] = {}
         self._parsed_hlo: dict[ir.Attribute, Stated] = {}
+        self._printed: dict[object, str] = {}  # many dictionaries share an attribute
         self._parsed_sdy: dict[str, tuple[Sharding, ...]] = {}
         self._fitted: dict[tuple[object, ...], list[Annotation | None]] = {}
         distinct: dict[int, Stated] = {}
         for attrs in filter(is_annotated, every):
-            for key in _SPELLINGS:
+            for key in (OWN,) if attrs.by_name.keys().isdisjoint((INPUTS, OUTPUTS, FRONTEND)) else _SPELLINGS:
                 with suppress(ShardpassError):  # raised again, with a location, when its op is met
                     stated = self.stated(attrs, key)
                     distinct[id(stated)] = stated
@@ -84,7 +89,7 @@ class Decoder:
                 shardings.append(_resolve(entry, None, size))
         if not any(sharding.mesh.size > 1 for sharding in shardings):  # the meshes still name the axes
             shardings += [Sharding(mesh, ()) for mesh in meshes.values() if mesh.size == size]
-        self.devices = Devices(size, shardings, replicas)
+        self.devices = devices(size, tuple(shardings), replicas)
 
     def stated(self, attrs: Attrs, key: str = OWN) -> Stated:
         """The shardings as they are written. Shardy's go first, as they say more than XLA's beside them."""
@@ -104,16 +109,18 @@ class Decoder:
             self._parsed_hlo[attribute] = hlo.parse_leaves(attribute.value_bytes)
         return self._parsed_hlo[attribute]
 
+    def _text(self, attribute: object) -> str:
+        return self._printed.get(attribute) or self._printed.setdefault(attribute, str(attribute))
+
     def _parse_sdy(self, attrs: Attrs, key: str) -> Stated:
-        texts = (attrs.text(name) for name in _SPELLINGS[key] if name in attrs)
-        text = next((text for text in texts if text.startswith("#sdy.")), "") or frontend(attrs, key)
-        if not text:
-            return ()
+        for name in _SPELLINGS[key]:
+            if name in attrs.by_name and (text := self._text(attrs.by_name[name])).startswith("#sdy."):
+                break
+        else:
+            if not (text := frontend(attrs, key)):
+                return ()
         if text not in self._parsed_sdy:
-            many = text.lstrip().startswith("#sdy.sharding_per_value")
-            self._parsed_sdy[text] = (
-                sdy.parse_per_value(text, self._meshes) if many else (sdy.parse(text, self._meshes),)
-            )
+            self._parsed_sdy[text] = sdy.parse_attribute(text, tuple(self._meshes.items()))
         shardings = self._parsed_sdy[text]
         listed = attrs.text("manual_axes") or frontend(attrs, "manual_axes")
         if not listed:

@@ -9,7 +9,7 @@ from jaxlib.mlir import ir
 
 from shardpass.errors import ShardpassError
 from shardpass.frontend import manual
-from shardpass.frontend.decoder import SHARDY_MARKS, XLA_MARKS, Decoder, frontend, mentions, stripped
+from shardpass.frontend.decoder import SHARDY_MARKS, XLA_MARKS, Decoder, MakeDevices, frontend, mentions, stripped
 from shardpass.frontend.inliner import Inliner, callee_of
 from shardpass.graph.attrs import Attrs
 from shardpass.graph.module import Graph
@@ -19,6 +19,7 @@ from shardpass.limits import MAX_DEVICES, MAX_INLINED_OPS
 from shardpass.mlir import composites, editing
 from shardpass.mlir.entry import MANUAL_BODIES, entry_points
 from shardpass.mlir.locations import position_of
+from shardpass.placement.devices import Devices
 from shardpass.placement.layout import Annotation
 from shardpass.placement.notation import sdy
 from shardpass.placement.sharding import Mesh
@@ -31,6 +32,7 @@ def import_module(
     open_results: Sequence[bool] = (True,),
     *,
     converting: bool = False,
+    devices: MakeDevices = Devices,
 ) -> Graph:
     """A graph for `converting` is never partitioned, so it may have any shapes, and calls of unannotated functions."""
     attrs, reader = Attrs(dict(module.operation.attributes.items())), Reader(any_shape=converting)
@@ -48,7 +50,7 @@ def import_module(
     every = list(dict.fromkeys((*ports, *packed, *reader.op_attrs, *regions.values())))
     try:
         size, replicas = _device_counts(attrs, num_partitions)
-        decoder = Decoder(declared_meshes(module), every, size, replicas)
+        decoder = Decoder(declared_meshes(module), every, size, replicas, devices)
     except ShardpassError as error:
         raise error.at(position_of(module.operation.location)) from None
 

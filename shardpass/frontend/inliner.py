@@ -142,12 +142,15 @@ class Inliner:
     # Copying
 
     def _run(self, block: Block, arguments: Sequence[Value], frame: Frame) -> list[Value]:
-        values, handlers = frame.values, self._handlers
+        values, handlers, copy_of = frame.values, self._handlers, frame.values.get
         values.update(zip(block.arguments, arguments))
+        movable, with_copy = self._ordinary if frame.consumes else (), values.keys()
         for op in block.ops:
             name = op.name
-            if frame.consumes and not op.regions and (name, op.attrs) in self._ordinary:
-                op.operands, op.manual = list(map(values.get, op.operands, op.operands)), frame.manual
+            if (name, op.attrs) in movable and not op.regions:
+                if not with_copy.isdisjoint(op.operands):
+                    op.operands = list(map(copy_of, op.operands, op.operands))
+                op.manual = frame.manual
                 frame.ops.append(op)
                 continue
             handler = handlers.get(

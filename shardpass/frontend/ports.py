@@ -113,7 +113,7 @@ def without_ports(graph: Graph) -> Graph:
 
 def _spelled(function: Function, ports: Ports) -> tuple[str, str]:
     inputs, outputs = ([port.sharding for port in side] for side in ports)
-    texts = {key: hlo.format(each) for key, each in {id(each): each for each in inputs + outputs}.items()}
+    texts = {key: hlo.format_port(each) for key, each in {id(each): each for each in inputs + outputs}.items()}
 
     def attribute(shardings: Sequence[Sharding], is_tuple: bool) -> str:
         leaves = ", ".join(texts[id(sharding)] for sharding in shardings)

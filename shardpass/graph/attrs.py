@@ -22,7 +22,7 @@ class Attrs(Interned):
     facts: dict[object, Any]  # what readers have worked out from these attributes
 
     def __new__(cls, items: Mapping[str, Any] | None = None, /, **more: str) -> Attrs:
-        return cls._intern(tuple({**(items or {}), **more}.items()))
+        return cls._intern(tuple(({**items, **more} if items and more else items or more).items()))
 
     def _fill(self, *fields: Any) -> None:
         self.items, self.by_name, self.facts = fields, dict(fields), {}
@@ -49,10 +49,10 @@ class Attrs(Interned):
         return value.strip('"') if isinstance(value, str) else str(getattr(value, "value", ""))
 
     def flag(self, name: str) -> bool:
-        return self.text(name) in ("true", "unit")
+        return name in self.by_name and self.text(name) in ("true", "unit")
 
     def integer(self, name: str, default: int = 0) -> int:
-        found = _INTEGER.search(self.text(name))
+        found = name in self.by_name and _INTEGER.search(self.text(name))
         return int(found[0]) if found else default
 
     def keyword(self, name: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from shardpass.graph.attrs import NO_ATTRS, Attrs, i64, i64_array
-from shardpass.graph.ops import CONTROL_FLOW, Block, Op, Traffic, Value, is_mergeable, type_of
+from shardpass.graph.ops import CONTROL_FLOW, Block, Op, Traffic, Value, is_mergeable, plain_op, type_of
 from shardpass.graph.types import INDEX, Scalar, Type
 
 
@@ -27,10 +27,14 @@ class Builder:
         regions: tuple[Block, ...] = (),
         traffic: Traffic | None = None,
     ) -> list[Value]:
-        key = (name, attrs, regions, *operands, *(types := tuple(types)))
+        key = (name, attrs, regions, types := tuple(types), *operands)
         results = self._made.get(key)
         if results is None:
-            op = Op(name, operands, types, attrs, regions, self.loc, (), traffic)
+            if len(types) == 1:
+                op = plain_op(name, operands, types[0], attrs, self.loc)
+                op.regions, op.traffic = regions, traffic
+            else:
+                op = Op(name, operands, types, attrs, regions, self.loc, (), traffic)
             self.ops.append(op)
             results = op.results
             if is_mergeable(op):
@@ -44,16 +48,18 @@ class Builder:
     def inline(self, block: Block, arguments: Sequence[Value], outer: dict[Value, Value] | None = None) -> list[Value]:
         """Copy a block and give its results. `outer` maps the values that it reads from outside."""
         if len(block.ops) == 1 and outer is None:  # most ops are partitioned into one op on the same operands
-            op = block.ops[0]
-            if op.operands == block.arguments and op.results == block.results and op.name not in CONTROL_FLOW:
-                return self.emit(op.name, arguments, map(type_of, op.results), op.attrs, op.regions, op.traffic)
+            op, results = block.ops[0], block.results
+            if op.operands == block.arguments and op.results == results and op.name not in CONTROL_FLOW:
+                types = [results[0].type] if len(results) == 1 else [value.type for value in results]
+                return self.emit(op.name, arguments, types, op.attrs, op.regions, op.traffic)
         values = {} if outer is None else outer
         values.update(zip(block.arguments, arguments))
         for op in block.ops:
             regions = tuple(_copied(r, values) for r in op.regions) if op.name in CONTROL_FLOW else op.regions
-            operands, types = [values[value] for value in op.operands], [value.type for value in op.results]
-            values.update(zip(op.results, self.emit(op.name, operands, types, op.attrs, regions, op.traffic)))
-        return [values[value] for value in block.results]
+            operands = [*map(values.__getitem__, op.operands)]
+            made = self.emit(op.name, operands, map(type_of, op.results), op.attrs, regions, op.traffic)
+            values.update(zip(op.results, made))
+        return [*map(values.__getitem__, block.results)]
 
     @staticmethod
     def body(types: Iterable[Type], compute: Callable[..., Sequence[Value]]) -> Block:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple, Self
@@ -66,6 +67,7 @@ class Value:
 
 
 type_of: Callable[[Value], Type] = attrgetter("type")
+_allocate = object.__new__
 
 
 class Op:
@@ -75,6 +77,7 @@ class Op:
     """
 
     __slots__ = ("attrs", "loc", "manual", "name", "operands", "regions", "results", "traffic")
+    details: Any = None  # what else two ops must agree in to be alike
 
     def __init__(
         self,
@@ -90,18 +93,13 @@ class Op:
         self.name, self.operands, self.attrs, self.regions = name, operands, attrs, regions
         self.loc, self.manual, self.traffic = loc, manual, traffic
         self.results: list[Value] = []
-        for type in types:  # in this, the hottest line, a comprehension would cost more than its one item
+        for type in types:
             self.results.append(Value(type, self))
 
     def making(self, results: Sequence[Value]) -> Self:
         """Stand in for the ops that make these values. Their `op` stays the original."""
         self.results = list(results)
         return self
-
-    @property
-    def details(self) -> Hashable:
-        """What else two ops must agree in to be alike."""
-        return None
 
     @property
     def result(self) -> Value:
@@ -112,6 +110,16 @@ class Op:
         """The op as messages name it."""
         target = self.attrs.string("call_target_name")
         return f"{self.name} @{target}" if target else self.name
+
+
+def plain_op(name: str, operands: Sequence[Value], type: Type, attrs: Attrs, loc: Any) -> Op:
+    """An op with one result and no regions. Nearly all are such, and this takes half the time of the constructors."""
+    op, result = _allocate(Op), _allocate(Value)
+    op.name, op.operands, op.attrs = name, operands, attrs
+    op.results, op.loc, op.traffic = [result], loc, None
+    op.regions = op.manual = ()
+    result.type, result.op = type, op
+    return op
 
 
 @dataclass(eq=False, slots=True)
@@ -237,7 +245,7 @@ def leaf_ranges(nestings: Iterable[Nesting]) -> list[slice]:
 def walk(block: Block) -> Iterator[Op]:
     """The ops of a block and of the control flow in it, each after its regions."""
     for op in block.ops:
-        if op.name in CONTROL_FLOW:
+        if op.regions and op.name in CONTROL_FLOW:
             for region in op.regions:
                 yield from walk(region)
         yield op
@@ -296,20 +304,28 @@ def is_placed(op: Op) -> bool:
 
 
 def is_pure(op: Op) -> bool:
-    if op.regions and not all(is_pure(inner) for region in op.regions for inner in region.ops):
-        return False
-    return not is_effect(op) and op.name.startswith(_KNOWN_DIALECTS)
+    for region in op.regions:
+        if not all(map(is_pure, region.ops)):
+            return False
+    return op.name.startswith(_KNOWN_DIALECTS) and not is_effect(op)
 
 
 def is_mergeable(op: Op) -> bool:
     """Whether one run may serve for two on the same operands. Not if each makes a thing of its own: a buffer, a
     token or a future, whatever a custom call makes from nothing, or a copy in another memory."""
-    if op.name == "stablehlo.custom_call" and (not op.operands or op.attrs.string("call_target_name") in _COPIES):
-        return False
     for value in op.results:
         if value.type.opaque and not value.type.element.startswith("tensor"):
             return False
+    if _only_computes(op.name) and not op.regions and "has_side_effect" not in op.attrs.by_name:
+        return True
+    if op.name == "stablehlo.custom_call" and (not op.operands or op.attrs.string("call_target_name") in _COPIES):
+        return False
     return op.name != BARRIER and is_pure(op)
+
+
+@functools.lru_cache(maxsize=1024)
+def _only_computes(name: str) -> bool:
+    return name.startswith(_KNOWN_DIALECTS) and name not in (*_EFFECTS, BARRIER, "stablehlo.custom_call")
 
 
 def remove_dead_ops(block: Block, live: set[Value] | None = None) -> None:
@@ -319,7 +335,7 @@ def remove_dead_ops(block: Block, live: set[Value] | None = None) -> None:
     kept = []
     for op in reversed(block.ops):
         if not live.isdisjoint(op.results) or (not op.results and op.name == CONSTRAINT) or not is_pure(op):
-            if op.name in CONTROL_FLOW:
+            if op.regions and op.name in CONTROL_FLOW:
                 for region in op.regions:
                     remove_dead_ops(region, live)
             live.update(op.operands)

@@ -1,33 +1,40 @@
-"""Lifts MLIR functions into the graph, flattening tuples on the way."""
+"""Lifts MLIR functions into the graph, flattening tuples on the way.
+
+Names of ops are interned: every pass reads them, and one shared string stays in the processor's cache.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from sys import intern
 from typing import Any
 
 from jaxlib.mlir import ir
 
 from shardpass.errors import ShardpassError
 from shardpass.graph.attrs import NO_ATTRS, Attrs
-from shardpass.graph.ops import BARRIER, CONTROL_FLOW, ORIGINAL, TUPLES, Block, Function, Nesting, Op, Value
+from shardpass.graph.ops import BARRIER, CONTROL_FLOW, ORIGINAL, TUPLES, Block, Function, Nesting, Op, Value, plain_op
 from shardpass.graph.types import Type
 from shardpass.mlir.locations import position_of
 
 # These only pass values on, so they can take the leaves of a tuple in its place.
 _TAKES_LEAVES = CONTROL_FLOW | {BARRIER, "func.call", "stablehlo.composite", "sdy.named_computation"}
 _SIGNATURE_ATTRS = ("function_type", "arg_attrs", "res_attrs")
+# The hash of an MLIR value or type is its address. As a key that spares a call to compare wrappers, and keeps none
+# alive, which would slow every call into the bindings.
+_address = hash
 
 
 class Reader:
     def __init__(self, any_shape: bool = False) -> None:
         """With `any_shape` no ranked tensor is opaque, and a dynamic size is -1. No rule can split such a graph."""
         self._any_shape = any_shape
-        self._types: dict[ir.Type, Any] = {}  # a Type, or nested tuples of them
+        self._types: dict[int, Any] = {}  # a Type, or nested tuples of them
         self._attrs: dict[tuple[Any, ...], Attrs] = {}
         self._ports: dict[ir.Attribute, Attrs] = {}
-        self._values: dict[ir.Value[Any], Any] = {}  # a Value, or nested tuples of them
+        self._values: dict[int, Any] = {}  # a Value, or nested tuples of them
         self._has_tuples = False
 
     @property
@@ -43,7 +50,7 @@ class Reader:
 
         def port_attrs(key: str, ports: int) -> list[Attrs]:
             listed = attrs.by_name.get(key)
-            return list(map(self._port_attrs, listed)) if listed else [NO_ATTRS] * ports
+            return list(map(self._port_attrs, _listed(listed))) if listed else [NO_ATTRS] * ports
 
         return Function(
             name=attrs.string("sym_name"),
@@ -53,20 +60,20 @@ class Reader:
             result_attrs=port_attrs("res_attrs", len(signature.results)),
             nesting=(_nestings(map(self._type, signature.inputs)), _nestings(map(self._type, signature.results))),
             loc=op.location,
-            argument_locs=[argument.location for argument in source.arguments],
-            return_loc=source.operations[len(source.operations) - 1].location,
+            argument_locs=[argument.location for argument in _listed(source.arguments)],
+            return_loc=source.operations[-1].location,
         )
 
     def _port_attrs(self, source: Any) -> Attrs:
         found = self._ports.get(source)
         if found is None:
-            found = self._ports[source] = Attrs({entry.name: entry.attr for entry in source})
+            found = self._ports[source] = Attrs({entry.name: entry.attr for entry in _listed(source)})
         return found
 
     def _type(self, source: ir.Type) -> Any:
-        found = self._types.get(source)
+        found = self._types.get(_address(source))
         if found is None:
-            found = self._types[source] = self._lift_type(source)
+            found = self._types[_address(source)] = self._lift_type(source)
         return found
 
     def _lift_type(self, source: Any) -> Any:
@@ -87,13 +94,13 @@ class Reader:
             message = f"{owner.name} has a region of {len(region.blocks)} blocks; StableHLO regions have exactly one"
             raise ShardpassError(message, position_of(owner.location))
         source, block, values = region.blocks[0], Block(), self._values
-        for argument in source.arguments:
+        for argument in _listed(source.arguments):
             shaped = self._type(argument.type)
             if isinstance(shaped, Type):
-                block.arguments.append(values.setdefault(argument, Value(shaped)))
+                block.arguments.append(values.setdefault(_address(argument), Value(shaped)))
                 continue
             leaves = [Value(leaf) for leaf in _leaves((shaped,))]
-            values[argument] = _nest(shaped, iter(leaves))
+            values[_address(argument)] = _nest(shaped, iter(leaves))
             block.arguments += leaves
 
         types, known_attrs, ops = self._types, self._attrs, block.ops
@@ -108,24 +115,24 @@ class Reader:
             if attrs is None:
                 attrs = known_attrs[items] = Attrs(dict(items))
             made, used, regions, operands = op.results, op.operands, op.regions, []
-            for i in range(len(used)):  # the bindings' iterators cost more than indexing
-                operands.append(values[used[i]])
+            for i in range(len(used)):
+                operands.append(values[_address(used[i])])
             if len(made) == 1 and not len(regions) and not self._has_tuples:
                 result = made[0]
-                if type := types.get(result.type):  # the common case, with the fewest calls into the bindings
-                    ops.append(Op(op.name, operands, (type,), attrs, (), op.location))
-                    values[result] = ops[-1].results[0]
+                if type := types.get(_address(result.type)):  # the common case, with the fewest calls into the bindings
+                    ops.append(plain_op(intern(op.name), operands, type, attrs, op.location))
+                    values[_address(result)] = ops[-1].results[0]
                     continue
-            results = list(made)
+            results = _listed(made)
             shaped = [self._type(result.type) for result in results]
             blocks = tuple(self._block(regions[i], op) for i in range(len(regions))) if len(regions) else ()
             if self._has_tuples and any(isinstance(x, tuple) for x in (*operands, *shaped)):
                 lifted = self._with_tuples(op, operands, shaped, attrs, blocks, ops)
             else:
-                ops.append(Op(op.name, operands, shaped, attrs, blocks, op.location))
+                ops.append(Op(intern(op.name), operands, shaped, attrs, blocks, op.location))
                 lifted = ops[-1].results
             for result, value in zip(results, lifted):
-                values[result] = value
+                values[_address(result)] = value
         terminator = ops.pop()
         block.results, block.terminator = list(terminator.operands), terminator.name
         return block
@@ -144,6 +151,11 @@ class Reader:
         ops.append(Op(name, _leaves(operands), _leaves(shaped), attrs, blocks, op.location))
         results = iter(ops[-1].results)
         return [_nest(entry, results) for entry in shaped]
+
+
+def _listed(sequence: Any) -> list[Any]:
+    """By index, since an iterator of the bindings may end with a C++ exception, which costs as much as ten items."""
+    return [sequence[i] for i in range(len(sequence))]
 
 
 def _readable_attributes(op: Any) -> Iterator[tuple[str, Any]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Iterable
@@ -34,8 +35,7 @@ class Type(Interned):
     def _fill(self, *fields: Any) -> None:
         self.shape, self.element, self.opaque = fields
         self.rank, self.size = len(self.shape), math.prod(self.shape)
-        width = _DIGITS.search(self.element)
-        self.bits = int(width[0]) * (2 if self.is_complex else 1) if width and not self.opaque else 0
+        self.bits = 0 if self.opaque else _bits_of(self.element)
         self.bytes = self.size * -(-self.bits // 8)
 
     @property
@@ -82,7 +82,7 @@ class Type(Interned):
             return self
         tile: Type | None = layout.tile_types.get(self)
         if tile is None:
-            tile = layout.tile_types[self] = Type(layout.local_shape(self.shape), self.element)
+            tile = layout.tile_types[self] = self.with_shape(layout.local_shape(self.shape))
         return tile
 
     def identity(self, combiner: str) -> Scalar | None:
@@ -110,6 +110,12 @@ class Type(Interned):
     def __repr__(self) -> str:
         sizes = "".join("?x" if size < 0 else f"{size}x" for size in self.shape)  # see the reader's `any_shape`
         return self.element if self.opaque else f"tensor<{sizes}{self.element}>"
+
+
+@functools.lru_cache(maxsize=256)
+def _bits_of(element: str) -> int:
+    width = _DIGITS.search(element)
+    return int(width[0]) * (2 if element.startswith("complex") else 1) if width else 0
 
 
 TOKEN = Type((), "!stablehlo.token", opaque=True)

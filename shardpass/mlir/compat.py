@@ -7,6 +7,7 @@ import importlib
 import io
 import re
 import sys
+import weakref
 
 from jaxlib.mlir import ir
 from jaxlib.mlir._mlir_libs import _chlo, _jax_mlir_ext, _mlirHlo, _sdy, _stablehlo
@@ -21,6 +22,9 @@ for _name in ("builtin", "chlo", "func", "sdy", "stablehlo"):
 
 LOWER_CHLO = "func.func(chlo-legalize-to-stablehlo,shape-legalize-to-stablehlo)"
 
+# The pass managers that are not running, by pipeline. Each builds its patterns once, and goes with its context.
+_managers: weakref.WeakKeyDictionary[ir.Context, dict[str, PassManager]] = weakref.WeakKeyDictionary()
+
 
 def new_context() -> ir.Context:
     """A fresh single-threaded context that knows every dialect a StableHLO producer emits, and tolerates others."""
@@ -34,17 +38,23 @@ def new_context() -> ir.Context:
 
 
 def load_dialects(context: ir.Context) -> None:
-    """Load func, stablehlo, chlo, mhlo, sdy and the upstream dialects that they lean on."""
+    """Load func, stablehlo, chlo, mhlo and sdy. The other upstream dialects load when a parser or a pass needs them."""
     registry = ir.DialectRegistry()
     _jax_mlir_ext.register_dialects(registry)
     context.append_dialect_registry(registry)
-    context.load_all_available_dialects()
+    context.get_dialect_descriptor("func")
     _stablehlo.register_dialect(context)
     _chlo.register_dialect(context)
     _mlirHlo.register_mhlo_dialect(context)
     _sdy.register_dialect(context)
     # jaxlib has no call that registers quant, but this pass depends on it, and so loads it even with nothing to do.
     run_mlir_passes(ir.Module.create(ir.Location.unknown(context)), "vhlo-legalize-to-stablehlo")
+
+
+def for_outsiders(module: ir.Module) -> ir.Module:
+    """The module, in whose context code from outside may now build ops of any upstream dialect."""
+    module.context.load_all_available_dialects()
+    return module
 
 
 def stablehlo_version() -> str:
@@ -84,7 +94,10 @@ def run_mlir_passes(module: ir.Module, pipeline: str) -> None:
 
 def run_pipeline(op: ir.Operation, pipeline: str) -> None:
     _register_stablehlo_passes()
-    PassManager.parse(pipeline, context=op.context).run(op)
+    idle = _managers.setdefault(op.context, {})
+    manager = idle.pop(pipeline, None) or PassManager.parse(pipeline, context=op.context)
+    manager.run(op)
+    idle[pipeline] = manager
 
 
 def refine_shapes(bytecode: bytes) -> bytes:

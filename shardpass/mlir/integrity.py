@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-import io
 import math
 import re
+from types import SimpleNamespace
 
 from jaxlib.mlir import ir
 
@@ -18,7 +17,8 @@ _STRING = r'"(?:[^"\\\n]|\\.)*+"'
 _VALUE_OR_NAME = re.compile(rf"= (?:{_STRING}(?!\()|\[{_STRING}(?:, {_STRING})*\])|({_STRING})")
 _ESCAPE = re.compile(rb"\\(?:([0-9A-F]{2})|.)")
 _CONSTANTS = {f"{dialect}.constant" for dialect in ("stablehlo", "sdy", "chlo", "mhlo", "arith")}
-_LARGE = 1 << 12  # elements; more than the bytes that an op takes beside its data
+_LARGE = 1 << 12  # bytes; more than an op takes beside its data
+_SAMPLE = 64  # elements; MLIR also takes the data of one element for all, which must not pass for that of so many
 
 
 def may_be_binary(text: str) -> bool:
@@ -38,8 +38,8 @@ def check_names(printed: str) -> None:
 def check_constants(module: ir.Module) -> None:
     """The bytecode reader takes data that a constant's type claims from nearby memory, so this may crash.
 
-    A sound constant is written in as many bytes as one that MLIR has checked: a made-up one of its type if it is
-    large, or else itself after a trip through text, which takes many times as long.
+    The bindings give no way to the data's size, but MLIR writes the data as one piece, which in a large constant is
+    nearly all. Any other sound constant is written in as many bytes after a trip through text, which is far slower.
     """
     constants: dict[object, ir.Operation] = {}  # one op for each value
     for op in editing.find(module.operation, _CONSTANTS):
@@ -47,46 +47,49 @@ def check_constants(module: ir.Module) -> None:
             constants[op.attributes["value"]] = op
         except TypeError:  # the bindings cannot wrap complex data
             constants[len(constants)] = op
-    # The bindings give no way to the data's size, so whole ops are compared.
-    sound_size = functools.cache(_size_with_data)
-    for op in constants.values():
+    for value, op in constants.items():
+        if _is_sound_splat(value):
+            continue
         alone = op.clone(ip=False).operation  # MLIR's writer crashes on an op that is inside a region
         alone.location = ir.Location.unknown(op.context)
         for name in set(alone.attributes) - {"value"}:  # they may name symbols
             del alone.attributes[name]
-        size, type = _written_size(alone), op.result.type
-        if _LARGE <= (count := _plain_elements(type)) <= size and size == sound_size(
-            op.name, type, size - size % count
-        ):
+        sizes, type = _written_sizes(alone), op.result.type
+        if sum(sizes) - max(sizes) < _LARGE <= max(sizes) and _takes(type, max(sizes)):
             continue
         text = str(alone.get_asm(use_local_scope=True, assume_verified=True, large_resource_limit=0))
         if "dense_resource<" in text[:100]:
             continue
         parsed = ir.Operation.parse(text, context=op.context).operation
         parsed.location = alone.location
-        if _written_size(parsed) != size:
+        if sum(_written_sizes(parsed)) != sum(sizes):
             raise ShardpassError(f"the bytecode is damaged: a constant's data does not fit {type}")
 
 
-def _plain_elements(type: ir.Type) -> int:
-    """0 for a type that no attribute can have, such as a quantised one."""
+def _is_sound_splat(value: object) -> bool:
+    """Attributes are uniqued by their data, so one that MLIR makes again from its element has the right amount."""
+    if not isinstance(value, ir.DenseIntElementsAttr | ir.DenseFPElementsAttr) or not value.is_splat:
+        return False
+    return value == ir.DenseElementsAttr.get_splat(value.type, value.get_splat_value())
+
+
+def _takes(type: ir.Type, data_bytes: int) -> bool:
+    """Whether `type` has whole bytes for each element, and this many in all. MLIR is asked about a small sample."""
     if not isinstance(type, ir.RankedTensorType) or not type.has_static_shape:
-        return 0
-    return math.prod(type.shape) if isinstance(type.element_type, ir.IntegerType | ir.FloatType | ir.ComplexType) else 0
-
-
-def _size_with_data(name: str, type: ir.Type, data_bytes: int) -> int | None:
-    """The written size of a constant op with so much data; None if its type takes another amount."""
-    data = bytearray(data_bytes)
-    data[0] = 1  # or MLIR keeps only one element
+        return False
+    count, element = math.prod(type.shape), type.element_type
+    if count < _SAMPLE or data_bytes % count or not isinstance(element, ir.IntegerType | ir.FloatType | ir.ComplexType):
+        return False  # no attribute has a quantised type
+    sample = ir.RankedTensorType.get([_SAMPLE], element, loc=ir.Location.unknown(type.context))
     try:
-        value = ir.DenseElementsAttr.get(data, type=type, context=type.context)
+        ir.DenseElementsAttr.get(bytearray(_SAMPLE * data_bytes // count), type=sample, context=type.context)
     except ValueError:
-        return None
-    nowhere = ir.Location.unknown(type.context)
-    return _written_size(ir.Operation.create(name, [type], attributes={"value": value}, loc=nowhere, ip=False))
+        return False
+    return True
 
 
-def _written_size(op: ir.Operation) -> int:
-    op.write_bytecode(stream := io.BytesIO())
-    return stream.tell()
+def _written_sizes(op: ir.Operation) -> list[int]:
+    """Those of the pieces in which MLIR hands over its bytecode. None of them is kept."""
+    sizes: list[int] = []
+    op.write_bytecode(SimpleNamespace(write=lambda piece: sizes.append(len(piece))))
+    return sizes

@@ -31,11 +31,12 @@ class Subject(NamedTuple):
 BYTECODE = Subject("bytecode", "the bytecode is damaged", "the bytecode is damaged: MLIR crashed or hung on it")
 HLO = Subject("HLO", "the HLO is damaged", "XLA crashed or hung while it converted HLO ({})")
 
-_worker = Worker()
+# To touch fresh memory takes longer than to copy a large constant into it, unless it comes in huge pages.
+_worker = Worker(GLIBC_TUNABLES="glibc.malloc.hugetlb=1")
 
 
 def screened(rewrite: Rewrite, data: bytes, name: str, subject: Subject = BYTECODE) -> bytes:
-    """The module as `rewrite` gives it in the child. What damage does differs between runs, so `data` stays there."""
+    """The module as `rewrite` gives it in the child. What damage does differs between runs, so only that is read."""
     with _worker.turn:
         try:
             is_new = _worker.start()
@@ -54,19 +55,22 @@ def screened(rewrite: Rewrite, data: bytes, name: str, subject: Subject = BYTECO
 
 def _ask(rewrite: Rewrite, data: bytes, name: str, subject: Subject) -> bytes:
     timeout = _WAIT_PER_CPU_SECOND * _cpu_seconds(len(data))
-    return bytes(_worker.call(f"{__name__}:_bounded", rewrite, bytes(data), name, subject, timeout=timeout))
+    written: bytes | None = _worker.call(f"{__name__}:_bounded", rewrite, bytes(data), name, subject, timeout=timeout)
+    return data if written is None else written
 
 
 def _cpu_seconds(size: int) -> float:
     return _CPU_SECONDS + _CPU_SECONDS_PER_BYTE * size
 
 
-def _bounded(rewrite: Rewrite, data: bytes, name: str, subject: Subject, *, announce: Callable[[str], None]) -> bytes:
-    """Runs in the child."""
+def _bounded(
+    rewrite: Rewrite, data: bytes, name: str, subject: Subject, *, announce: Callable[[str], None]
+) -> bytes | None:
+    """Runs in the child. None stands for the very bytes that came, which the caller has already."""
     _bound(len(data))
     announce(_READING)
     try:
-        return rewrite(data, name)
+        return None if (written := rewrite(data, name)) == data else written
     except ShardpassError:
         raise
     except Exception:

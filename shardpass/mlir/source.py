@@ -7,6 +7,7 @@ import io
 import os
 import re
 import stat
+from types import SimpleNamespace
 from typing import BinaryIO, TypeAlias
 
 from jaxlib.mlir import ir
@@ -20,6 +21,7 @@ from shardpass.mlir.locations import error_from
 Source: TypeAlias = str | bytes | os.PathLike[str] | ir.Module
 
 _BYTECODE_MAGIC = b"ML\xefR"
+_ARTIFACT_HEADER = re.compile(rb"ML\xefR.StableHLO_v(\d{1,9}\.\d{1,9}\.\d{1,9})\0", re.DOTALL)
 _MARKED_ENCODINGS = (  # UTF-32's little-endian mark begins with UTF-16's, so it comes first
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
@@ -38,10 +40,11 @@ class Trusted(bytes):
     __slots__ = ()
 
 
-def read(source: Source, filename: str | None = None) -> ir.Module:
+def read(source: Source, filename: str | None = None, *, trusted: bool = False) -> ir.Module:
     """A verified module that the caller owns, from MLIR text, bytecode, an artifact, HLO, a path or a module.
 
-    `filename` names the source in errors and in the locations of ops that have none.
+    `filename` names the source in errors and in the locations of ops that have none. `trusted` says what `Trusted`
+    does, without a copy of the bytes.
     """
     name = name_of(source, filename)
     if isinstance(source, os.PathLike):
@@ -50,7 +53,8 @@ def read(source: Source, filename: str | None = None) -> ir.Module:
         raise TypeError(f"expected MLIR text, bytes, a path or an ir.Module, not {type(source).__name__}")
     try:
         with refusing_binary_text():
-            return _read(source if isinstance(source, str | bytes | ir.Module) else bytes(source), name)
+            plain = source if isinstance(source, str | bytes | ir.Module) else bytes(source)
+            return _read(plain, name, trusted or isinstance(source, Trusted))
     except ir.MLIRError as failure:
         raise error_from(failure).at(Position(name)) from None
     except UnicodeDecodeError:
@@ -91,6 +95,12 @@ def read_stream(stream: BinaryIO, name: str) -> bytes:
 
 def is_bytecode(data: bytes) -> bool:
     return data.startswith(_BYTECODE_MAGIC)
+
+
+def artifact_version(data: bytes) -> str | None:
+    """The StableHLO version that a portable artifact states."""
+    header = _ARTIFACT_HEADER.match(data)
+    return header[1].decode() if header else None
 
 
 def is_binary(data: bytes) -> bool:
@@ -146,7 +156,7 @@ def _check_size(size: int, limit: int, name: str) -> None:
         raise ShardpassError(f"the input is larger than {limit >> 30} GiB, which is the limit", Position(name))
 
 
-def _read(source: str | bytes | ir.Module, name: str) -> ir.Module:
+def _read(source: str | bytes | ir.Module, name: str, trusted: bool) -> ir.Module:
     if isinstance(source, ir.Module):
         compat.load_dialects(source.context)
         module = clone(source)
@@ -154,10 +164,10 @@ def _read(source: str | bytes | ir.Module, name: str) -> ir.Module:
     else:
         _check_size(len(source), limits.MAX_FILE_BYTES, name)
         if isinstance(source, bytes) and is_bytecode(source):
-            if not isinstance(source, Trusted):
+            if not trusted:
                 from shardpass.mlir.screening import screened
 
-                source = screened(_rewritten, source, name)
+                return _parse_bytecode(screened(_rewritten, source, name))  # the child has done what follows
             module = _parse_bytecode(source)
         elif isinstance(source, bytes) and hlo_formats.proto_in(source):
             return _read_hlo(source, name)
@@ -168,8 +178,10 @@ def _read(source: str | bytes | ir.Module, name: str) -> ir.Module:
             if integrity.may_be_binary(source):
                 integrity.check_names(outline(module))
     if _is_versioned(module):
-        upgrade = f"vhlo-to-version{{target={compat.stablehlo_version()}}},vhlo-legalize-to-stablehlo"
-        compat.run_mlir_passes(module, upgrade)
+        newest = compat.stablehlo_version()
+        is_newest = isinstance(source, bytes) and artifact_version(source) == newest
+        upgrade = "" if is_newest else f"vhlo-to-version{{target={newest}}},"
+        compat.run_mlir_passes(module, f"{upgrade}vhlo-legalize-to-stablehlo")
     if not isinstance(source, str) or "replica_group_mesh_axes" in source:
         from shardpass.mlir.replica_groups import expand_mesh_axes
 
@@ -192,10 +204,22 @@ def _is_versioned(module: ir.Module) -> bool:
 def _rewritten(data: bytes, name: str) -> bytes:
     """Runs in the screening child."""
     with recycling(data):
-        module = read(Trusted(data), name)
+        module = read(data, name, trusted=True)
         integrity.check_names(outline(module))
         integrity.check_constants(module)
-        return bytecode_of(module)
+        return _written_over(data, module)
+
+
+def _written_over(data: bytes, module: ir.Module) -> bytes:
+    """The module's bytecode. The stream copies `data` only at the first difference, and often there is none."""
+    stream = io.BytesIO(data)
+
+    def write(piece: bytes) -> int:
+        return stream.seek(len(piece), io.SEEK_CUR) if data.startswith(piece, stream.tell()) else stream.write(piece)
+
+    module.operation.write_bytecode(SimpleNamespace(write=write))
+    stream.truncate()
+    return stream.getvalue()
 
 
 def _read_hlo(data: bytes, name: str) -> ir.Module:
@@ -218,8 +242,8 @@ def _parse_bytecode(data: bytes) -> ir.Module:
         return ir.Module.parse(data, context=context_for_parsing())
     except ir.MLIRError as failure:
         cause = "the bytecode is damaged or cut short"
-        if producer := re.match(rb"StableHLO_v(\d{1,9}\.\d{1,9}\.\d{1,9})\0", data[5:50]):
-            theirs, ours = producer[1].decode(), compat.stablehlo_version()
+        if theirs := artifact_version(data):
+            ours = compat.stablehlo_version()
             if [int(part) for part in theirs.split(".")] > [int(part) for part in ours.split(".")]:
                 cause = f"the artifact is for StableHLO {theirs}, and the installed jaxlib reads up to {ours}"
         raise ShardpassError(f"{cause}: {error_from(failure).message}") from None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import importlib
+import math
 import os
 import pickle
 import signal
@@ -12,15 +13,17 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import IO, Any
 
 from shardpass.errors import ShardpassError
 
 _BOOT = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+_TICK_SECONDS = 1  # how long a watching thread sleeps at most
 
 
 class WorkerLostError(Exception):
@@ -34,10 +37,11 @@ class WorkerLostError(Exception):
 class Worker:
     """A child process that is started on demand, kept between calls, and ends with its parent.
 
-    Threads take turns, and a forked process starts a child of its own.
+    Threads take turns, and a forked process starts a child of its own. The child has `defaults` in its environment.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, **defaults: str) -> None:
+        self._defaults = defaults
         self.turn = threading.RLock()  # hold it to make several calls with no other thread's between them
         self._child: _Child | None = None
         with _NO_FORK:
@@ -50,7 +54,7 @@ class Worker:
                 return False
             self.stop()
             with _NO_FORK:
-                self._child = _Child()
+                self._child = _Child(self._defaults)
             return True
 
     def call(self, function: str, *arguments: object, timeout: float | None = None) -> Any:
@@ -99,8 +103,40 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_NO_FORK.acquire, after_in_parent=_NO_FORK.release, after_in_child=_disown_all)
 
 
+class _Alarm:
+    """Rings if a block outlasts its time. To start a thread takes longer than a small call, so a burst shares one."""
+
+    def __init__(self, ring: Callable[[], object]) -> None:
+        self.rang = False
+        self._ring, self._lock = ring, threading.Lock()
+        self._deadline, self._watched = math.inf, False
+
+    @contextlib.contextmanager
+    def after(self, seconds: float | None) -> Iterator[None]:
+        try:
+            with self._lock:
+                self._deadline = math.inf if seconds is None else time.monotonic() + seconds
+                if seconds is not None and not self._watched:
+                    threading.Thread(target=self._watch, daemon=True).start()
+                    self._watched = True
+            yield
+        finally:
+            self._deadline = math.inf
+
+    def _watch(self) -> None:
+        while True:
+            time.sleep(min(max(self._deadline - time.monotonic(), 0), _TICK_SECONDS))
+            with self._lock:
+                if time.monotonic() >= self._deadline:
+                    self.rang, self._deadline = True, math.inf
+                    self._ring()
+                if self._deadline == math.inf:
+                    self._watched = False
+                    return
+
+
 class _Child:
-    def __init__(self) -> None:
+    def __init__(self, defaults: dict[str, str]) -> None:
         self.log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (lives as long as the process)
         # The caller's XLA flags are meant for its own devices and compiler.
         environment = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
@@ -109,31 +145,23 @@ class _Child:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.log,
-            env=environment | {"TF_CPP_MIN_LOG_LEVEL": "2", "OPENBLAS_NUM_THREADS": "1"},
+            env=defaults | environment | {"TF_CPP_MIN_LOG_LEVEL": "2", "OPENBLAS_NUM_THREADS": "1"},
         )
+        self.alarm = _Alarm(self.process.kill)
 
     def exchange(self, request: object, timeout: float | None) -> tuple[bool, Any]:
         assert self.process.stdin is not None and self.process.stdout is not None
-        stage, late = "", threading.Event()
-
-        def give_up() -> None:
-            late.set()
-            self.process.kill()
-
-        alarm = threading.Timer(threading.TIMEOUT_MAX if timeout is None else timeout, give_up)
-        alarm.daemon = True
-        alarm.start()
-        try:
-            _send(self.process.stdin, request)
-            while isinstance(reply := pickle.load(self.process.stdout), str):
-                stage = reply
-            self.log.truncate(self.log.seek(0))
-            return reply[0], reply[1]
-        except (EOFError, OSError, pickle.UnpicklingError):
-            cause = f"no answer after {timeout:g} s" if late.is_set() else self._last_words()
-            raise WorkerLostError(cause, stage) from None
-        finally:
-            alarm.cancel()
+        stage = ""
+        with self.alarm.after(timeout):
+            try:
+                _send(self.process.stdin, request)
+                while isinstance(reply := pickle.load(self.process.stdout), str):
+                    stage = reply
+                self.log.truncate(self.log.seek(0))
+                return reply[0], reply[1]
+            except (EOFError, OSError, pickle.UnpicklingError):
+                cause = f"no answer after {timeout:g} s" if self.alarm.rang else self._last_words()
+                raise WorkerLostError(cause, stage) from None
 
     def _last_words(self) -> str:
         status = self.process.wait()
@@ -183,6 +211,7 @@ def serve() -> None:
             _send(replies, (True, error))
         except Exception:
             _send(replies, (True, RuntimeError(f"in the child process:\n{traceback.format_exc()}")))
+        del arguments  # they may be large, and the next call far off
 
 
 def _follow(parent: int) -> None:

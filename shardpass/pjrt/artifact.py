@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import Any
 
@@ -11,8 +12,8 @@ from shardpass.errors import ShardpassError
 from shardpass.frontend.ports import ARGUMENT_SHARDINGS
 from shardpass.mlir import compat, editing
 from shardpass.mlir.locations import error_from, position_of
+from shardpass.mlir.source import artifact_version
 
-_HEADER = re.compile(rb"ML\xefR.StableHLO_v(\d{1,9}\.\d{1,9}\.\d{1,9})\0", re.DOTALL)
 _FIRST_MIXED = "1.11.0"  # the first version whose readers take other dialects in an artifact
 _VERSIONED = ("stablehlo.", "func.", "builtin.module")
 _LOWERED_BY_XLA = ("chlo.", "mhlo.")
@@ -20,10 +21,12 @@ _LOWERED_BY_XLA = ("chlo.", "mhlo.")
 
 def target_version(program: bytes, asked: str | None) -> str:
     """The version to write: the one asked for, else that of `program`, and none newer than this jaxlib's."""
+    return _writable((artifact_version(program) or compat.stablehlo_version()) if asked is None else asked)
+
+
+@functools.lru_cache(maxsize=8)
+def _writable(asked: str) -> str:
     oldest, newest = compat.oldest_stablehlo_version(), compat.stablehlo_version()
-    if asked is None:
-        header = _HEADER.match(program)
-        asked = header[1].decode() if header else newest
     if not re.fullmatch(r"[0-9]{1,9}\.[0-9]{1,9}\.[0-9]{1,9}", asked) or _numbers(asked) < _numbers(oldest):
         raise ShardpassError(f"a StableHLO version is three numbers, {oldest} or later, unlike {asked!r}")
     return min(asked, newest, key=_numbers)
@@ -47,7 +50,8 @@ def serialize(module: ir.Module, version: str) -> bytes:
     if version != compat.stablehlo_version():  # the expansions may use CHLO
         passes += [f"stablehlo-compatibility-expander{{target={version}}}", compat.LOWER_CHLO]
     try:
-        compat.run_mlir_passes(module, ",".join(passes))
+        if passes:
+            compat.run_mlir_passes(module, ",".join(passes))
     except ir.MLIRError as failure:
         raise error_from(failure, cannot) from None
     return _write(module, version, mixed, cannot)

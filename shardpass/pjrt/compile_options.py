@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -33,7 +34,7 @@ class _Assignment(IntEnum):
     DEVICES = 3  # a message for each partition, whose field 1 lists the device of each replica
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False)
 class CompileOptions:
     """The options as a whole, and the `ExecutableBuildOptionsProto` in them."""
 
@@ -41,6 +42,7 @@ class CompileOptions:
     build: Message
 
     @staticmethod
+    @functools.lru_cache(maxsize=8)  # a host sends the same options with most programs
     def parse(data: bytes) -> CompileOptions:
         try:
             whole = Message.parse(data)
@@ -48,26 +50,26 @@ class CompileOptions:
         except ShardpassError as error:
             raise ShardpassError(f"the compile options are not a CompileOptionsProto: {error.message}") from None
 
-    @property
+    @functools.cached_property
     def num_partitions(self) -> int:
         stated, assigned = self.build.integer(_Build.PARTITIONS), len(self._assigned_devices())
         if stated < 0 or (stated and assigned and stated != assigned):
             raise ShardpassError(f"the compile options ask for {stated} partitions, but assign devices to {assigned}")
         return stated or assigned or 1
 
-    @property
+    @functools.cached_property
     def num_replicas(self) -> int:
         return self.build.integer(_Build.REPLICAS) or 1
 
-    @property
+    @functools.cached_property
     def tupled_arguments(self) -> bool:
         return bool(self.whole.integer(_TUPLED_ARGUMENTS))
 
-    @property
+    @functools.cached_property
     def open_arguments(self) -> tuple[bool, ...]:
         return self._flags(_Build.OPEN_ARGUMENTS)
 
-    @property
+    @functools.cached_property
     def open_results(self) -> tuple[bool, ...]:
         return self._flags(_Build.OPEN_RESULTS)
 

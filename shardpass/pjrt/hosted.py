@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from typing import Any
 
@@ -10,9 +11,10 @@ from jaxlib.mlir import ir
 from shardpass import api
 from shardpass.mlir.source import read
 from shardpass.options import Options
-from shardpass.pipeline import Program
+from shardpass.pipeline import Pass, Program
 from shardpass.pjrt import custom_partitioning, inspection, splicing
 from shardpass.pjrt.compile_options import CompileOptions
+from shardpass.target.target import Target
 
 
 def partition_for(given: CompileOptions, source: bytes | ir.Module, options: dict[str, Any]) -> api.Partitioned:
@@ -25,9 +27,9 @@ def partition_for(given: CompileOptions, source: bytes | ir.Module, options: dic
     with api.working_on("<input>"):
         module = read(source)
         splicing.unwrap_markers(module)
-        inspection.answer(module, chosen.propagation())
+        inspection.answer(module, chosen)
         program = Program(module, chosen.make_target())
-        program.run(chosen.passes(keep_signature=True))
+        program.run(_passes(chosen))
         result = api.Partitioned(program)
     for level, said in ((logging.INFO, result.remarks), (logging.WARNING, result.warnings)):
         for each in said:
@@ -45,6 +47,17 @@ def self_contained(module: ir.Module, compile_options: bytes) -> ir.Module:
     given = CompileOptions.parse(compile_options)
     with api.working_on("<input>"):
         return custom_partitioning.resolved(module, given.num_partitions, _options(given, {}).propagation())
+
+
+def _passes(chosen: Options) -> tuple[Pass, ...]:
+    """Passes are values, so equal options share theirs. A target's file may change, and links cannot be a key."""
+    lasting = chosen.links is None and isinstance(chosen.target, Target | None)
+    return (_shared_passes if lasting else _shared_passes.__wrapped__)(chosen)
+
+
+@functools.lru_cache(maxsize=16)
+def _shared_passes(chosen: Options) -> tuple[Pass, ...]:
+    return tuple(chosen.passes(keep_signature=True))
 
 
 def _options(given: CompileOptions, options: dict[str, Any]) -> Options:

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from jaxlib.mlir import ir
 
-from shardpass import pipeline
 from shardpass.mlir import editing
+from shardpass.options import Options
 from shardpass.pjrt.probing import probe
 
 # By the backend_config of their custom calls. JAX keeps each alive as long as its program.
 callbacks: weakref.WeakValueDictionary[bytes, Callable[[Any], object]] = weakref.WeakValueDictionary()
 
 
-def answer(module: ir.Module, passes: Sequence[pipeline.Pass]) -> None:
+def answer(module: ir.Module, options: Options) -> None:
     """Tell each of the module's callbacks the propagated sharding of its value, and erase its custom call."""
     asking: list[tuple[ir.Operation, Callable[[Any], object]]] = []
     for op in editing.find(module.operation, {"stablehlo.custom_call"}) if callbacks else ():
@@ -27,7 +27,7 @@ def answer(module: ir.Module, passes: Sequence[pipeline.Pass]) -> None:
         return
     from shardpass.jax_compat import hlo_sharding
 
-    for number, (sharding,), _ in probe(module, [op for op, _ in asking], passes):
+    for number, (sharding,), _ in probe(module, [op for op, _ in asking], options.propagation()):
         asking[number][1](hlo_sharding(sharding))
     for op, _ in asking:
         editing.replace(op, list(op.operands))

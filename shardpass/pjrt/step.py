@@ -23,11 +23,13 @@ from shardpass.options import DECLARATIONS, Form, Options
 from shardpass.pjrt import artifact, formats, hosted
 from shardpass.pjrt.compile_options import CompileOptions
 from shardpass.pjrt.formats import Format
+from shardpass.placement.interning import remembered
 from shardpass.placement.notation import hlo, proto
 
 _OPTIONS = [name for name, declared in DECLARATIONS.items() if not declared.per_program]
 _EMPTY_TUPLE = "{replicated}"  # XLA counts a tuple without elements as one value
 _SHARDING_OPS = re.compile(rb"sdy[.\0]|Sharding[\0\"(]|\x08Sharding|SPMD(?:FullToShard|ShardToFull)Shape")
+_as_proto = remembered(proto.encode)
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -81,7 +83,7 @@ def _prepared(
 ) -> Prepared:
     form = checked(options).form
     formats.check(program_format)
-    given, came = CompileOptions.parse(compile_options), formats.format_of(program)
+    given, came = CompileOptions.parse(bytes(compile_options)), formats.format_of(program)
     alone, wanted = given.num_partitions == 1, program_format or came or "hlo"
     unchanged = wanted == came and (stablehlo_version is None or wanted != "mlir")
     if alone and unchanged and not _SHARDING_OPS.search(program):
@@ -89,7 +91,7 @@ def _prepared(
     version = artifact.target_version(program, stablehlo_version)
     result = hosted.partition_for(given, program if alone else _for_replicas(program, given.num_replicas), options)
     tuples = formats.take_tuples(result.module, given)
-    local_options = compile_options if alone else _for_form(bytes(compile_options), form, os.environ.get("XLA_FLAGS"))
+    local_options = compile_options if alone else _for_form(given, form, os.environ.get("XLA_FLAGS"))
 
     def serialized() -> bytes:
         if wanted == "hlo_with_config":
@@ -106,16 +108,16 @@ def _prepared(
         serialized(),
         local_options,
         stub,
-        tuple(map(proto.encode, result.argument_shardings)),
-        tuple(map(proto.encode, result.result_shardings)),
+        tuple(map(_as_proto, result.argument_shardings)),
+        tuple(map(_as_proto, result.result_shardings)),
         result.remarks,
     )
 
 
 @functools.lru_cache(maxsize=8)
-def _for_form(compile_options: bytes, form: Form, xla_flags: str | None) -> bytes:
-    """A host sends the same options with most programs. The result may also depend on XLA's flags."""
-    return CompileOptions.parse(compile_options).for_form(form)
+def _for_form(given: CompileOptions, form: Form, xla_flags: str | None) -> bytes:
+    """The result may also depend on XLA's flags."""
+    return given.for_form(form)
 
 
 def options_for_load(compile_options: bytes, options: dict[str, Any]) -> bytes:
@@ -131,7 +133,8 @@ def checked(options: dict[str, Any]) -> Options:
     chosen = Options(**options)
     if chosen.form == "external":
         raise ShardpassError("a PJRT plugin cannot be given the external form: nothing would supply its functions")
-    chosen.make_target()  # a bad file is an error now, not at the first compilation
+    if chosen.target is not None:
+        chosen.make_target()  # a bad file is an error now, not at the first compilation
     return chosen
 
 
@@ -175,13 +178,14 @@ def _for_replicas(program: bytes, count: int) -> bytes | ir.Module:
 def _stub(result: shardpass.Partitioned) -> bytes:
     """A module with the signature and the shardings, and no op that a host might not know."""
     signature = editing.signature_of(entry_function(result.module))
-    inputs, outputs = (", ".join(map(str, types)) for types in (signature.inputs, signature.results))
-    arguments = ", ".join(f"%arg{index}: {kind}" for index, kind in enumerate(signature.inputs))
-    operands = ", ".join(f"%arg{index}" for index in range(len(signature.inputs)))
-    values = ", ".join(f"%{index}" for index in range(len(signature.results)))
-    parameters = ", ".join(f'"{hlo.format(sharding)}"' for sharding in result.argument_shardings)
+    takes, gives = (list(map(str, types)) for types in (signature.inputs, signature.results))
+    inputs, outputs = ", ".join(takes), ", ".join(gives)
+    arguments = ", ".join(f"%arg{index}: {kind}" for index, kind in enumerate(takes))
+    operands = ", ".join(f"%arg{index}" for index in range(len(takes)))
+    values = ", ".join(f"%{index}" for index in range(len(gives)))
+    parameters = ", ".join(f'"{hlo.format_port(sharding)}"' for sharding in result.argument_shardings)
     shardings = result.result_shardings
-    output = hlo.format(shardings[0]) if len(shardings) == 1 else hlo.format_tuple(shardings)
+    output = hlo.format_port(shardings[0]) if len(shardings) == 1 else hlo.join(map(hlo.format_port, shardings))
     output = output if shardings else _EMPTY_TUPLE
     if ARGUMENT_SHARDINGS in (stated := result.module.operation.attributes):  # these keep tuples together
         parameters = str(stated[ARGUMENT_SHARDINGS])[1:-1]

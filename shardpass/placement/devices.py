@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from functools import cached_property
 from itertools import pairwise
 
 from shardpass.placement.layout import Annotation, Axes, Axis, Grid, Layout, count
 from shardpass.placement.sharding import AxisRef, DimSharding, Mesh, Reduction, Sharding, joined
 
 UNNAMED = "_axis_"
+_IDS_PER_ENTRY = 8  # as many as take the memory of another entry of a memo
 _COMBINERS: dict[Reduction, str] = {"sum": "add", "max": "maximum", "min": "minimum"}
 _REDUCTIONS = {combiner: reduction for reduction, combiner in _COMBINERS.items()}
 
@@ -72,6 +74,8 @@ class Devices:
         ranked = sorted(needs, key=lambda need: (not _is_named(need[0]), -len(need[1])))
         self.grids = [Grid(range(size), _agreeing_cuts(need for need in ranked if not need[0].device_ids))]
         self._fits: dict[tuple[Grid, Mesh, AxisRef], Axes | None] = {}
+        self.entries = 0  # how much it remembers
+        self._annotations: dict[tuple[Sharding, int], Annotation] = {}
         for need in ranked:
             if self._grid_for(*need) is None:
                 self.grids.append(_grid_around(need, [n for n in ranked if self._grid_for(*n) is None], size))
@@ -83,10 +87,24 @@ class Devices:
         for grid in self.grids:
             self._name(grid, sorted(needs, key=lambda need: bool(need[0].device_ids)))
 
+    @cached_property
+    def likeness(self) -> Hashable:
+        """Equal for devices with the same grids, under the names that they had at first."""
+        grids = (
+            (g.order if g.natural else tuple(g.order), g.mesh, *(axis.size for axis in g.axes)) for g in self.grids
+        )
+        return self.size, self.replicas, *grids
+
+    @property
+    def is_anonymous(self) -> bool:
+        """Whether the first mesh is at most one axis, to which the program gives no name."""
+        return len(self.grids[0].mesh.axes) <= 1 and not _is_named(self.grids[0].mesh)
+
     def _fit(self, grid: Grid, mesh: Mesh, ref: AxisRef) -> Axes | None:
         key = grid, mesh, ref
         if key not in self._fits:
             self._fits[key] = _axes_behind(grid, mesh, ref)
+            self.entries += _entries(mesh)
         return self._fits[key]
 
     def _grid_for(self, mesh: Mesh, refs: Sequence[AxisRef]) -> Grid | None:
@@ -123,6 +141,13 @@ class Devices:
         return tuple(axis for ref in refs for axis in self._fit(grid, sharding.mesh, ref) or ())
 
     def annotation(self, sharding: Sharding, rank: int) -> Annotation:
+        found = self._annotations.get((sharding, rank))
+        if found is None:
+            found = self._annotations[sharding, rank] = self._annotation(sharding, rank)
+            self.entries += _entries(sharding.mesh)
+        return found
+
+    def _annotation(self, sharding: Sharding, rank: int) -> Annotation:
         if sharding.mesh.sole_device is not None:
             return Annotation.closed(Layout.replicated(rank))._replace(device=sharding.mesh.sole_device)
         dims, partial = sharding.dims, self.axes_of(sharding, sharding.unreduced)
@@ -149,6 +174,10 @@ class Devices:
         """The axes left to the partitioner in a manual region, on the grid of the axes `beside` them."""
         known = manual or beside
         return tuple(axis for axis in (known[0].grid if known else self.grids[0]).axes if axis not in manual)
+
+
+def _entries(mesh: Mesh) -> int:
+    return 1 + len(mesh.device_ids) // _IDS_PER_ENTRY
 
 
 def _axes_behind(grid: Grid, mesh: Mesh, ref: AxisRef) -> Axes | None:

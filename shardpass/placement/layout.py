@@ -89,10 +89,12 @@ def clashes(axes: Iterable[Axis]) -> int:
 
 
 def common_prefix(a: Axes, b: Axes) -> Axes:
-    for i, (x, y) in enumerate(zip(a, b)):
-        if x is not y:
-            return a[:i]
-    return a if len(a) <= len(b) else b
+    if not a or not b or a[0] is not b[0]:
+        return ()
+    shared = min(len(a), len(b))
+    while a[:shared] != b[:shared]:
+        shared -= 1
+    return a[:shared]
 
 
 def dividing_prefix(axes: Axes, size: int) -> Axes:
@@ -114,13 +116,14 @@ class Layout(Interned):
     Along the `partial` axes devices hold terms, which the op named by `combiner` has yet to combine.
     """
 
-    __slots__ = ("axes", "combiner", "counts", "dims", "partial", "tile_types", "tiles")
+    __slots__ = ("axes", "bits", "combiner", "counts", "dims", "partial", "tile_types", "tiles")
     dims: tuple[Axes, ...]
     partial: Axes
     combiner: str
     counts: tuple[int, ...]  # the tiles of each dimension
     tiles: int
     axes: Axes  # of all dimensions
+    bits: int  # of those axes
     tile_types: dict[Any, Any]  # the memo of `Type.local`
 
     def __new__(cls, dims: Iterable[Axes], partial: Iterable[Axis] = (), combiner: str = "add") -> Layout:
@@ -130,7 +133,7 @@ class Layout(Interned):
     def _fill(self, *fields: Any) -> None:
         self.dims, self.partial, self.combiner = fields
         self.axes, self.counts = sum(self.dims, ()), tuple(map(count, self.dims))
-        self.tiles, self.tile_types = math.prod(self.counts), {}
+        self.tiles, self.bits, self.tile_types = math.prod(self.counts), sum({axis.bit for axis in self.axes}), {}
 
     @property
     def order(self) -> tuple[object, ...]:

@@ -23,8 +23,7 @@ from shardpass.placement.layout import Annotation, Axes, Layout, count
 from shardpass.placement.sharding import Sharding
 from shardpass.solve.auto import Plan, Planner, Rated
 from shardpass.solve.preparation import propagated
-from shardpass.solve.problem import Signatures
-from shardpass.spmd.builder import DeviceContext
+from shardpass.solve.signature import Signatures
 from shardpass.timing.estimate import Estimate
 from shardpass.toolkit.specs import Spec
 
@@ -42,7 +41,7 @@ class ShardingPlan:
         self._graph, self._plans = program.planned.unplanned, program.planned.plans
         self._function, self._devices, self._traced = self._graph.functions[0], devices, traced
         self._planner = Planner(self._graph, program.target, options.memory_budget, options.reassociate)
-        self._signatures = Signatures(DeviceContext(self._graph.devices, program.target))
+        self._signatures = Signatures(self._graph.devices, program.target)
 
     def __repr__(self) -> str:
         return f"<shardpass.ShardingPlan on the mesh {self.axes}>"

@@ -74,7 +74,7 @@ def _costly_jobs(block: Block, findings: Findings) -> Iterator[_Job]:
     members: dict[Value, list[Op]] = defaultdict(list)
     for op in block.ops:
         root = None
-        for value in uses(op):
+        for value in uses(op) if op.regions else op.operands:
             if (source := roots.get(value, value)) and source is not root and source.type.size > 1:
                 if root:
                     break  # with two sources, its results are roots themselves

@@ -59,8 +59,9 @@ def blocks_of(block: Block) -> Iterator[Block]:
     """The block, and those of the control flow in it, unless they are per-device code."""
     yield block
     for op in block.ops:
-        for region in op.regions if op.name in CONTROL_FLOW and not op.manual else ():
-            yield from blocks_of(region)
+        if op.regions and op.name in CONTROL_FLOW and not op.manual:
+            for region in op.regions:
+                yield from blocks_of(region)
 
 
 def can_be_manual(op: Op, axes: Axes) -> bool:

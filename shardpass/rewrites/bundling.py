@@ -5,10 +5,12 @@ The buffer has a row for each member of the group. Permutes that never join the 
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import repeat
 from typing import NamedTuple
 
-from shardpass.graph.ops import CONTROL_FLOW, Block, Op, Traffic, Value, is_pure, uses, walk
+from shardpass.graph.ops import CONTROL_FLOW, Block, Op, Traffic, Value, is_pure, walk
 from shardpass.graph.types import INDEX
 from shardpass.placement.devices import groups
 from shardpass.placement.layout import Axes, count
@@ -36,7 +38,8 @@ def bundle_permutes(trials: Trials) -> None:
     context = DeviceContext(trials.devices, trials.target)
     trials.allow(MEMORY_GROWTH)
     for number, block in enumerate(_blocks(trials.body)):
-        if len(permutes := list(filter(_is_permute, block.ops))) > 1:
+        permutes = list(filter(_is_permute, block.ops))
+        if len(permutes) > 1 and any(len(together) > 1 for _, together in _rounds(block.ops)):
             bodies = []
             for kinship in _KINSHIPS[: len({frozenset(_axes(op)) for op in permutes})]:
                 twin = _blocks(body := copied(trials.body))[number]
@@ -62,8 +65,7 @@ def _bundled(ops: list[Op], kinship: Callable[[Axes], Hashable], context: Device
     """New ops that make the same values, and whether any is a bundle."""
     done: list[Op] = []
     bundled = False
-    while ops:
-        before, permutes, ops = _round(ops)
+    for before, permutes in _rounds(ops):
         done += before
         kin: dict[Hashable, list[Op]] = {}
         for op in permutes:
@@ -75,24 +77,27 @@ def _bundled(ops: list[Op], kinship: Callable[[Axes], Hashable], context: Device
     return done, bundled
 
 
-def _round(ops: list[Op]) -> tuple[list[Op], list[Op], list[Op]]:
-    """The ops before the first independent permutes, those, and the rest. None passes an effect or control flow."""
-    permutes: list[Op] = []
-    late: set[Value] = set()
-    waiting: set[Op] = set()
-    end = len(ops)
+def _rounds(ops: list[Op]) -> list[tuple[list[Op], list[Op]]]:
+    """Independent permutes, each time with the other ops that go before them. None passes an effect or control flow."""
+    rounds: defaultdict[int, tuple[list[Op], list[Op]]] = defaultdict(lambda: ([], []))
+    ends: dict[int, int] = {}  # where the last permute of each round stands
+    waits: dict[Value, int] = {}  # for how many rounds
+    others, fence = list[tuple[int, int, Op]](), 0
     for index, op in enumerate(ops):
-        if permutes and (op.name in CONTROL_FLOW or not is_pure(op)):
-            break
-        if late and not late.isdisjoint(uses(op)):
-            waiting.add(op)
-            late.update(op.results)
-        elif _is_permute(op):
-            permutes.append(op)
-            late.update(op.results)
-            end = index + 1
-    before = [op for op in ops[:end] if op not in waiting and not _is_permute(op)]
-    return before, permutes, [op for op in ops[:end] if op in waiting] + ops[end:]
+        if op.name in CONTROL_FLOW or not is_pure(op):
+            fence = len(ends)
+        number = max([fence, *map(waits.get, op.operands, repeat(0))])
+        if _is_permute(op):
+            rounds[number][1].append(op)
+            ends[number], number = index, number + 1
+        else:
+            others.append((index, number, op))
+        waits.update(zip(op.results, repeat(number)))
+    for index, number, op in others:  # no op moves ahead of a round that stood before it
+        while ends.get(number, index) < index:
+            number += 1
+        rounds[number][0].append(op)
+    return list(rounds.values())
 
 
 def _merged(batch: Sequence[Op], context: DeviceContext) -> list[Op] | None:

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from shardpass.graph.ops import Op, Value, notes_of
 from shardpass.placement.layout import Layout
-from shardpass.rules.rearranging import REARRANGE, Box, Rearrangement, boxes_of, moved_dims
+from shardpass.rules.lookup import likeness
+from shardpass.rules.rearranging import REARRANGE, REARRANGING, Box, Rearrangement, boxes_of, moved_dims
 from shardpass.spmd.shift_planner import Segment
 
 _MAX_BOXES = 64  # of one composed op; boxes multiply along a chain, and each is planned
@@ -27,11 +28,15 @@ def compose_rearrangements(ops: list[Op], layouts: dict[Value, Layout], uses: Ma
     pieces: dict[Value, list[_Piece]] = {}
     crossing: dict[Value, set[int]] = {}  # the dimensions that an op moves and that are split
     read_by_chains: Counter[Value] = Counter()
+    known: dict[object, tuple[Sequence[Box], list[int]]] = {}
     for op in ops:
-        if op.results and (layers := boxes_of(op)) and op.result in layouts and op.result.shape and not notes_of(op):
+        if op.name in REARRANGING and op.result in layouts and op.result.shape and not notes_of(op):
+            if (key := likeness(op)) not in known:
+                known[key] = (layers[0], moved_dims(op, layers)) if (layers := boxes_of(op)) else ((), [])
+            boxes, moved = known[key]
             around = [layouts[value] for value in (*op.operands, op.result) if value.shape and value in layouts]
-            if split := {d for d in moved_dims(op, layers) if any(layout.dims[d] for layout in around)}:
-                pieces[op.result] = [_Piece(op.operands[box.operand], box.segments) for box in layers[0]]
+            if split := {d for d in moved if any(layout.dims[d] for layout in around)}:
+                pieces[op.result] = [_Piece(op.operands[box.operand], box.segments) for box in boxes]
                 crossing[op.result] = split
                 read_by_chains.update(op.operands)
 

@@ -38,11 +38,12 @@ _DIMENSIONS = {
 # The limits that are tried, as shares of the size at which copying costs as much as a launch.
 _SIZE_SHARES = (1 / 32, 1)
 
+_Batches = dict[Op, list[Op]]
+
 
 def combine(block: Block, max_bytes: float) -> None:
-    replaced: dict[Value, Value] = {}
-    _combine(block, max_bytes, replaced)
-    if replaced:
+    if batches := _batches(block, max_bytes):
+        _combine(block, batches, {})
         remove_dead_ops(block)
 
 
@@ -54,22 +55,28 @@ def combine_by_time(trials: Trials) -> None:
     most, limits = trials.target.worth_combining("all_gather", ()), dict[int, float]()
     for limit in (most * share for share in _SIZE_SHARES):
         limits.setdefault(bisect.bisect(sizes, limit), limit)  # a larger limit that admits no more is not tried
-    bodies = {limit: copied(trials.body) for admitted, limit in limits.items() if admitted > 1}
-    for limit, body in bodies.items():
-        combine(body, limit)
-    trials.best_of("combined small collectives", None, *bodies.values(), least_gain=0, may_grow=False)
+    bodies = []
+    for admitted, limit in limits.items():
+        if admitted > 1 and (batches := _batches(trials.body, limit)):
+            twins: dict[Op, Op] = {}
+            bodies.append(copied(trials.body, twins))
+            _combine(bodies[-1], _of_twins(batches, twins), {})
+    trials.best_of("combined small collectives", None, *bodies, least_gain=0, may_grow=False)
 
 
-def _combine(block: Block, max_bytes: float, replaced: dict[Value, Value]) -> None:
-    batches = _batches(block, max_bytes)
-    if batches:
-        block.ops = _scheduled(block.ops, batches)
+def _of_twins(batches: _Batches, twins: dict[Op, Op]) -> _Batches:
+    copies = ([twins[each] for each in batch] for op, batch in batches.items() if op is batch[0])
+    return {op: batch for batch in copies for op in batch}
+
+
+def _combine(block: Block, batches: _Batches, replaced: dict[Value, Value]) -> None:
     ops: list[Op] = []
-    for op in block.ops:
-        if replaced:
+    gone = replaced.keys()
+    for op in _scheduled(block.ops, batches):
+        if not gone.isdisjoint(op.operands):
             op.operands = [replaced.get(value, value) for value in op.operands]
         for region in op.regions if op.name in CONTROL_FLOW else ():
-            _combine(region, max_bytes, replaced)
+            _combine(region, batches, replaced)
         batch = batches.get(op)
         if batch is None:
             ops.append(op)
@@ -81,11 +88,11 @@ def _combine(block: Block, max_bytes: float, replaced: dict[Value, Value]) -> No
     block.ops, block.results = ops, [replaced.get(value, value) for value in block.results]
 
 
-def _batches(block: Block, max_bytes: float) -> dict[Op, list[Op]]:
+def _batches(block: Block, max_bytes: float) -> _Batches:
     """The batch of each collective that has company. None reaches across an effect, a barrier or control flow."""
     depths: dict[Value, int] = {}
     filling: dict[tuple[object, ...], tuple[list[Op], int]] = {}
-    batches: dict[Op, list[Op]] = {}
+    batches: _Batches = {}
     for op in block.ops:
         depth = 0
         for value in op.operands:
@@ -111,7 +118,11 @@ def _batches(block: Block, max_bytes: float) -> dict[Op, list[Op]]:
                     batch, total = [], 0
                 batch.append(op)
                 filling[key], batches[op] = (batch, total + size), batch
-        elif op.name in CONTROL_FLOW or op.name == BARRIER or not is_pure(op):
+        elif op.name in CONTROL_FLOW:
+            filling.clear()
+            for region in op.regions:
+                batches |= _batches(region, max_bytes)
+        elif filling and (op.name == BARRIER or not is_pure(op)):
             filling.clear()
         if depth:
             for value in op.results:
@@ -119,17 +130,17 @@ def _batches(block: Block, max_bytes: float) -> dict[Op, list[Op]]:
     return {op: batch for op, batch in batches.items() if len(batch) > 1}
 
 
-def _scheduled(ops: list[Op], batches: dict[Op, list[Op]]) -> list[Op]:
+def _scheduled(ops: list[Op], batches: _Batches) -> list[Op]:
     """The ops in their old order, except that a batch waits for its last member, and its users wait with it."""
     order: list[Op] = []
     waiting: dict[Value, list[Op]] = {}  # values that are not made yet, with the ops that need them
     missing: dict[Op, int] = {}
     ready: dict[int, int] = {}
     for op in ops:
-        late = [value for value in uses(op) if value in waiting] if waiting else ()
-        if not late and op not in batches:
+        if op not in batches and (not waiting or waiting.keys().isdisjoint(uses(op))):
             order.append(op)
             continue
+        late = [value for value in uses(op) if value in waiting]
         missing[op] = len(late)
         for value in late:
             waiting[value].append(op)

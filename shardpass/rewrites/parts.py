@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
-from shardpass.graph.ops import COLLECTIVES, Block, Op, Value, inherit_notes, is_pure, remove_dead_ops
+from shardpass.graph.builder import Builder
+from shardpass.graph.ops import COLLECTIVES, Block, Op, Value, inherit_notes, is_pure, remove_dead_ops, use_counts
 from shardpass.placement.devices import Devices
 from shardpass.placement.layout import Axes, Layout
 from shardpass.rules.collectives import across_other_axes
@@ -18,12 +21,15 @@ from shardpass.target.target import Target
 class Division(NamedTuple):
     """`dims` has, for each port, the dimension that is cut, if any. A result without one is combined from terms.
 
-    `code` takes a part of each operand and the part's number.
+    `code` takes a part of each operand and, if it needs that, the part's number.
     """
 
     rule: Rule
     dims: tuple[int | None, ...]
     code: Block
+
+    def part(self, b: Builder, operands: Sequence[Value], number: Value) -> list[Value]:
+        return b.inline(self.code, [*operands, number][: len(self.code.arguments)])
 
 
 class _PartBuilder(DeviceBuilder):
@@ -33,36 +39,35 @@ class _PartBuilder(DeviceBuilder):
         return self.number if axes else self.constant(0)
 
 
+@dataclass(frozen=True)
 class Parts:
-    """With `reassociate`, a sum may be cut into terms."""
+    """With `reassociate`, a sum may be cut into terms. Like ops share what is found for the first of them."""
 
-    def __init__(self, count: int, reassociate: bool) -> None:
-        self.count, self._reassociate = count, reassociate
-        self._context = DeviceContext(Devices(count), Target())
-        self._divisions: dict[tuple[object, ...], Division | None] = {}
+    count: int
+    reassociate: bool
+    _rules: dict[Hashable, tuple[Rule | None, dict[int, Division | None]]] = field(default_factory=dict, compare=False)
+
+    @cached_property
+    def _context(self) -> DeviceContext:
+        return DeviceContext(Devices(self.count), Target())
 
     def division(self, op: Op, port: int, dim: int) -> Division | None:
         """How the op works on equal, consecutive parts of one dimension; None if it cannot."""
-        key = (port, dim, *likeness(op))
-        if key not in self._divisions:
-            self._divisions[key] = self._divided(op, port, dim)
-        return self._divisions[key]
+        key = likeness(op)
+        rule, by_factor = self._rules.get(key) or self._rules.setdefault(key, (_rule_of(op), {}))
+        if rule is None or not (factors := rule.ports[port][dim]):
+            return None
+        if factors[0] not in by_factor:
+            by_factor[factors[0]] = self._divided(op, rule, factors[0])
+        return by_factor[factors[0]]
 
-    def _divided(self, op: Op, port: int, dim: int) -> Division | None:
-        if op.name == "stablehlo.custom_call" or not is_pure(op):  # its rule spoke of the global call
-            return None
-        values = (*op.operands, *op.results)
-        if any(value.type.opaque or value.type.is_quantized or not value.type.size for value in values):
-            return None
-        rule = across_other_axes(op) if op.name in COLLECTIVES else rule_for(op)
-        if rule is None or not rule.ports[port][dim]:
-            return None
-        factor = rule.factors[index := rule.ports[port][dim][0]]
+    def _divided(self, op: Op, rule: Rule, index: int) -> Division | None:
+        factor = rule.factors[index]
         if factor.size % self.count or any(index in own[1:] for dims in rule.ports for own in dims):
             return None
         dims = tuple(next((d for d, own in enumerate(each) if index in own), None) for each in rule.ports)
         sums = None in dims[len(op.operands) :]
-        if type(factor) is not (Reduced if sums else Parallel) or (sums and not self._reassociate):
+        if type(factor) is not (Reduced if sums else Parallel) or (sums and not self.reassociate):
             return None
         code = self._code(op, rule, index, dims)
         return None if code is None else Division(rule, dims, code)
@@ -81,4 +86,15 @@ class Parts:
             return None
         remove_dead_ops(code)
         inherit_notes(op, code.ops, code.results)
+        if not use_counts(code)[b.number]:
+            code.arguments.pop()
         return None if any(each.traffic for each in code.ops) else code
+
+
+def _rule_of(op: Op) -> Rule | None:
+    if op.name == "stablehlo.custom_call" or not is_pure(op):  # its rule spoke of the global call
+        return None
+    values = (*op.operands, *op.results)
+    if any(value.type.opaque or value.type.is_quantized or not value.type.size for value in values):
+        return None
+    return across_other_axes(op) if op.name in COLLECTIVES else rule_for(op)

@@ -7,6 +7,7 @@ Keeping all of them undoes the sharding; gathering again costs traffic. So it is
 from __future__ import annotations
 
 from itertools import accumulate, pairwise
+from operator import sub
 from typing import NamedTuple
 
 from shardpass.graph.ops import BARRIER, CONTROL_FLOW, Block, Function, Op, Value, uses
@@ -40,7 +41,7 @@ def limit_memory(function: Function, target: Target, devices: Devices, budget: i
         regather(function.body, budget)
     elif _gaps(function.body):
         room = target.machine.memory_bytes if budget is None else budget
-        if (excess := steps.peak_bytes(function, target, devices) - room) > 0:
+        if excess := steps.excess(function, target, devices, room):
             regather(function.body, max(memory_profile(function.body)) - excess)
 
 
@@ -57,7 +58,7 @@ def regather(block: Block, budget: int | None) -> None:
 
     # The longest gaps are the likeliest to span every peak. Find how many of them are needed.
     gaps = [gap for gap in gaps if gap.start < gap.stop - 1]
-    goal = max(budget, *_without(profile, gaps))
+    goal = max(budget, max(_without(profile, gaps)))
     if goal > budget and max(profile) <= goal * (1 + WORTH_SAVING):
         return
     over = [0, *accumulate(size > goal for size in profile)]
@@ -73,14 +74,14 @@ def _gaps(block: Block) -> list[_Gap]:
     """The longest gap in the uses of each gathered value."""
     chains: dict[Value, tuple[Op, ...]] = {}
     times: dict[Value, list[int]] = {}
-    pinned: set[Value] = set(block.results)
+    pinned, gathered = set(block.results), chains.keys()
     for i, op in enumerate(block.ops):
-        if chains:
-            for value in uses(op):
+        if op.name in CONTROL_FLOW:
+            pinned.update(uses(op) if chains else ())
+        elif not gathered.isdisjoint(op.operands):
+            for value in op.operands:
                 if value in chains:
                     times[value].append(i)
-                    if op.name in CONTROL_FLOW:
-                        pinned.add(value)
         if op.name == "stablehlo.all_gather" and len(op.results) == 1 and op.traffic is not None:
             chains[op.result], times[op.result] = (op,), [i]
         elif op.name in _VIEWS and op.operands[0] in chains:
@@ -98,7 +99,7 @@ def _without(profile: list[int], gaps: list[_Gap]) -> list[int]:
         if gap.start < gap.stop:
             freed[gap.start + 1] += gap.bytes
             freed[gap.stop] -= gap.bytes
-    return [size - less for size, less in zip(profile, accumulate(freed))]
+    return list(map(sub, profile, accumulate(freed)))
 
 
 def _gather_again(block: Block, gaps: list[_Gap]) -> None:
@@ -120,7 +121,7 @@ def _gather_again(block: Block, gaps: list[_Gap]) -> None:
                     Op(each.name, ops[-1].results[:1], [each.result.type], each.attrs, (), op.loc, (), each.traffic)
                 )
             fresh[gap.chain[-1].result] = ops[-1].result
-        if fresh:
+        if not fresh.keys().isdisjoint(op.operands):
             op.operands = [fresh.get(value, value) for value in op.operands]
         ops.append(op)
     block.ops = ops

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from shardpass.graph.ops import CONTROL_FLOW, Block, Op, Traffic, Value, rewire, use_counts, walk
 from shardpass.placement.layout import count
@@ -15,7 +16,18 @@ _MAX_STEPS = 16  # a ring is unrolled, and each step is a launch
 _MAX_TRIES = 3  # kinds of collective; each try copies and simulates the whole function
 # A share of the step. Products of small pieces run below the rate that the simulation assumes.
 _LEAST_GAIN = 0.01
+# A share of the step. A ring may gain more than it promises, as others get the network between its pieces.
+_LEAST_PROMISE = 0.005
 _GATHER, _SCATTER = "stablehlo.all_gather", "stablehlo.reduce_scatter"
+
+
+class _Pair(NamedTuple):
+    """The collective stands at this `port` of the product."""
+
+    collective: Op
+    product: Op
+    port: int
+    division: Division
 
 
 def form_rings(trials: Trials, reassociate: bool) -> None:
@@ -27,54 +39,52 @@ def form_rings(trials: Trials, reassociate: bool) -> None:
             return
         tried.add(same_shapes(group[0]))
         assert group[0].traffic is not None
-        twins: dict[Op, Op] = {}
-        body = copied(trials.body, twins)
-        rings = _Rings(body, context, Parts(count(group[0].traffic.axes), reassociate))
-        if any([rings.add(twins[op], reassociate) for op in group]):  # noqa: C419 (all must be added)
+        parts = Parts(count(group[0].traffic.axes), reassociate)
+        pairs = list(_pairs(trials.body, group, parts, reassociate))
+        ops = {op for pair in pairs for op in (pair.collective, pair.product)}
+        if pairs and trials.promise(ops, parts.count - 1) >= _LEAST_PROMISE:
             what = f"ran {group[0].title} as a ring beside its product"
-            trials.best_of(what, group[0].loc, rings.finished(body), least_gain=_LEAST_GAIN)
+            trials.best_of(what, group[0].loc, _with_rings(trials.body, pairs, context), least_gain=_LEAST_GAIN)
 
 
 def _is_short_ring(op: Op) -> bool:
     return op.name in (_GATHER, _SCATTER) and op.traffic is not None and count(op.traffic.axes) <= _MAX_STEPS
 
 
-class _Rings:
-    def __init__(self, body: Block, context: DeviceContext, parts: Parts) -> None:
-        self._context, self._parts, self._uses = context, parts, use_counts(body)
-        self._users = {value: op for op in walk(body) for value in op.operands}
-        self._blocks = {op: block for block in _blocks(body) for op in block.ops}
-        self._code: dict[Op, list[Op]] = {}
-        self._instead: dict[Value, Value] = {}
-        diverging = (region for op in walk(body) if op.manual for region in op.regions)
-        self._taken = {op for region in diverging for op in walk(region)}  # no permute may stand there
-
-    def add(self, op: Op, reassociate: bool) -> bool:
-        """Whether the collective has a product to itself that can work on its pieces."""
+def _pairs(body: Block, collectives: Sequence[Op], parts: Parts, reassociate: bool) -> Iterator[_Pair]:
+    """Those that have a product to themselves, which can work on their pieces."""
+    counts = use_counts(body)
+    blocks = {op: own for own in _blocks(body) for op in own.ops if op.name in PRODUCTS or op.traffic}
+    users = {value: op for op in blocks for value in op.operands}
+    diverging = (region for op in walk(body) if op.manual for region in op.regions)
+    taken = {op for region in diverging for op in walk(region)}  # no permute may stand there
+    for op in collectives:
         gathers = op.name == _GATHER
         value = op.result if gathers else op.operands[0]
-        product = self._users.get(value) if gathers else value.op
-        if product is None or product.name not in PRODUCTS or self._uses[value] != 1 or product in self._taken:
-            return False
-        if self._blocks[product] is not self._blocks[op] or not (gathers or reassociate):
-            return False
+        product = users.get(value) if gathers else value.op
+        if product is None or product.name not in PRODUCTS or counts[value] != 1 or product in taken:
+            continue
         port = (*product.operands, *product.results).index(value)
         dim = op.attrs.integer("all_gather_dim" if gathers else "scatter_dimension")
-        if (division := self._parts.division(product, port, dim)) is None:
-            return False
-        assert op.traffic is not None
-        ring = _Ring(DeviceBuilder(self._context), op.traffic, product, division)
-        last = product if gathers else op
-        self._instead[last.result] = ring.gathered(port, op.operands[0]) if gathers else ring.scattered(op)
-        self._code[last] = ring.b.ops
-        self._taken.add(product)
-        return True
+        if blocks[product] is blocks[op] and (gathers or reassociate) and (way := parts.division(product, port, dim)):
+            taken.add(product)
+            yield _Pair(op, product, port, way)
 
-    def finished(self, body: Block) -> Block:
-        for block in _blocks(body):
-            block.ops = [each for op in block.ops for each in self._code.get(op, [op])]
-        rewire(body, self._instead)
-        return body
+
+def _with_rings(original: Block, pairs: Sequence[_Pair], context: DeviceContext) -> Block:
+    twins: dict[Op, Op] = {}
+    body, code, instead = copied(original, twins), dict[Op, list[Op]](), dict[Value, Value]()
+    for collective, product, port, division in pairs:
+        op, gathers = twins[collective], collective.name == _GATHER
+        assert op.traffic is not None
+        ring = _Ring(DeviceBuilder(context), op.traffic, twins[product], division)
+        last = twins[product] if gathers else op
+        instead[last.result] = ring.gathered(port, op.operands[0]) if gathers else ring.scattered(op)
+        code[last] = ring.b.ops
+    for block in _blocks(body):
+        block.ops = [each for op in block.ops for each in code.get(op, [op])]
+    rewire(body, instead)
+    return body
 
 
 def _blocks(body: Block) -> list[Block]:
@@ -120,7 +130,7 @@ class _Ring:
                 part = value.type.with_dim(dim, value.shape[dim] // self._steps)
                 value = b.dynamic_slice(value, {dim: b.binary("multiply", number, part.shape[dim])}, part.shape)
             operands.append(given.get(port, value))
-        return number, b.inline(self._division.code, [*operands, number])[0]
+        return number, self._division.part(b, operands, number)[0]
 
     def _handed_on(self, value: Value) -> Value:
         first = len(self.b.ops)

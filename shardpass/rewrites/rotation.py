@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
 from shardpass.graph.builder import Builder
 from shardpass.graph.constants import Counter, counter_of
@@ -14,16 +14,16 @@ from shardpass.timing.tasks import PRODUCTS
 
 _MAX_TRIES = 6  # loops in one function; each try copies and simulates all of it
 
-# Gives the ops that take a loop's place and the values for its results; or None if no collective can move.
-Rotation = Callable[[Op, Counter, Collection[Op]], tuple[list[Op], list[Value]] | None]
+# Takes a loop and the ops of it that move. Gives the ops that take its place, and the values for its results.
+Rotation = Callable[[Op, Counter, Sequence[Op]], tuple[list[Op], list[Value]]]
 
 
 def rotate_loops(trials: Trials) -> None:
-    if host_values(trials.step.function):
+    if not _waiting_loops(trials) or host_values(trials.step.function):
         return
-    for rotation, what in (
-        (_prefetched, "fetched for the next iteration"),
-        (_delayed, "reduced in the next iteration"),
+    for movable, rotation, what in (
+        (_fetchable, _prefetched, "fetched for the next iteration"),
+        (_delayable, _delayed, "reduced in the next iteration"),
     ):
         tried: set[int] = set()
         for _ in range(_MAX_TRIES):
@@ -32,8 +32,11 @@ def rotate_loops(trials: Trials) -> None:
                 break
             number, loop, choices = found
             tried.add(number)
-            bodies = (_rotated(trials.body, loop, chosen, rotation) for chosen in choices)
-            trials.best_of(what, loop.loc, *bodies)
+            counter = counter_of(loop)
+            if counter is None or counter.trips < 2 or not all(map(is_pure, loop.regions[0].ops)):
+                continue
+            moves = dict.fromkeys(tuple(movable(loop, counter, chosen)) for chosen in choices)
+            trials.best_of(what, loop.loc, *(_rotated(trials.body, loop, counter, m, rotation) for m in moves if m))
 
 
 def _waiting_loops(trials: Trials) -> list[tuple[int, Op, list[list[Op]]]]:
@@ -48,14 +51,10 @@ def _waiting_loops(trials: Trials) -> list[tuple[int, Op, list[list[Op]]]]:
     return [each[1:] for each in sorted(found, key=lambda each: -each[0])]
 
 
-def _rotated(original: Block, loop: Op, chosen: Sequence[Op], rotation: Rotation) -> Block | None:
+def _rotated(original: Block, loop: Op, counter: Counter, moving: Sequence[Op], rotation: Rotation) -> Block:
     twins: dict[Op, Op] = {}
     body, loop = copied(original, twins), twins[loop]
-    counter = counter_of(loop)
-    if counter is None or counter.trips < 2 or not all(map(is_pure, loop.regions[0].ops)):
-        return None
-    if (made := rotation(loop, counter, [twins[op] for op in chosen])) is None:
-        return None
+    made = rotation(loop, counter, [twins[op] for op in moving])
     blocks = [body, *(region for op in walk(body) if op.name in CONTROL_FLOW for region in op.regions)]
     owner = next(block for block in blocks if loop in block.ops)
     at = owner.ops.index(loop)
@@ -64,17 +63,20 @@ def _rotated(original: Block, loop: Op, chosen: Sequence[Op], rotation: Rotation
     return body
 
 
-def _prefetched(loop: Op, counter: Counter, chosen: Collection[Op]) -> tuple[list[Op], list[Value]] | None:
-    """What depends only on the counter is made an iteration early. The last fetches its own again, and drops that."""
+def _fetchable(loop: Op, counter: Counter, chosen: Sequence[Op]) -> list[Op]:
+    """Those that depend only on the counter."""
     body = loop.regions[1]
-    index = body.arguments[counter.place]
-    changing = set(body.arguments) - {index}
+    changing = set(body.arguments) - {body.arguments[counter.place]}
     for op in body.ops:
-        if op.name in CONTROL_FLOW or not is_pure(op) or not changing.isdisjoint(op.operands):
+        if op.name in CONTROL_FLOW or not changing.isdisjoint(op.operands) or not is_pure(op):
             changing.update(op.results)
-    fetched = [value for op in chosen for value in op.results if value not in changing]
-    if not fetched:
-        return None
+    return [op for op in chosen if changing.isdisjoint(op.results)]
+
+
+def _prefetched(loop: Op, counter: Counter, moving: Sequence[Op]) -> tuple[list[Op], list[Value]]:
+    """They are made an iteration early. The last fetches its own again, and drops that."""
+    body, fetched = loop.regions[1], [value for op in moving for value in op.results]
+    index = body.arguments[counter.place]
     needed, early = set(fetched), list[Op]()
     for op in reversed(body.ops):
         if not needed.isdisjoint(op.results):
@@ -94,13 +96,16 @@ def _prefetched(loop: Op, counter: Counter, chosen: Collection[Op]) -> tuple[lis
     return [*before, made], made.results
 
 
-def _delayed(loop: Op, counter: Counter, chosen: Collection[Op]) -> tuple[list[Op], list[Value]] | None:
-    """What only adds to or fills a carried buffer runs an iteration late. So the first is peeled off without it."""
-    body = loop.regions[1]
+def _delayable(loop: Op, counter: Counter, chosen: Sequence[Op]) -> list[Op]:
+    """Those that only add to or fill a carried buffer, and the ops with which they do."""
     late = {op for each in chosen for op in _aftermath(loop, each)}
-    if not late:
-        return None
-    prompt, tail = [op for op in body.ops if op not in late], [op for op in body.ops if op in late]
+    return [op for op in loop.regions[1].ops if op in late]
+
+
+def _delayed(loop: Op, counter: Counter, tail: Sequence[Op]) -> tuple[list[Op], list[Value]]:
+    """The `tail` runs an iteration late. So the first is peeled off without it."""
+    body, late = loop.regions[1], set(tail)
+    prompt = [op for op in body.ops if op not in late]
     made_late = {value for op in tail for value in op.results}
     buffers = {old for old, new in zip(body.arguments, body.results) if new in made_late}
     own = {*body.arguments, *(value for op in prompt for value in op.results)} - buffers

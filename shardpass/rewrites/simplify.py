@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 from shardpass.graph.builder import Builder, Rewrite
@@ -18,58 +19,68 @@ from shardpass.graph.ops import (
     type_of,
 )
 
+_Known = dict[tuple[object, ...], list[Value]]  # the results of the ops so far that may serve again
+
 
 def simplify(block: Block, rewrite_for: Callable[[str], Rewrite | None]) -> None:
     """Merge equal ops, let loops read their invariants from outside, apply the rewrites, and drop dead ops."""
-    _Simplifier(rewrite_for).run(block, {})
+    _Simplifier(rewrite_for).run(block)
     remove_dead_ops(block)
+
+
+def _is_open(op: Op) -> bool:
+    """Two open constraints on one value may end up with different layouts."""
+    return isinstance(op, ConstraintOp) and (not (stated := op.constraint.annotation) or any(stated.open))
 
 
 class _Simplifier:
     def __init__(self, rewrite_for: Callable[[str], Rewrite | None]) -> None:
-        self._rewrite_for = rewrite_for
-        self._rewrites: dict[str, Rewrite | None] = {}
+        self._rewrite_for = functools.cache(rewrite_for)
         self._replaced: dict[Value, Value] = {}
 
-    def run(self, block: Block, known: dict[tuple[object, ...], list[Value]]) -> None:
+    def run(self, block: Block) -> None:
         """Ops merge only within a block: moving one out of a branch or a loop could cost time or memory."""
         pending, block.ops = block.ops, []
-        for op in pending:
-            self._add(op, block.ops, known)
+        self._add(pending, block.ops, {})
         block.results = [self._replaced.get(value, value) for value in block.results]
 
-    def _add(self, op: Op, ops: list[Op], known: dict[tuple[object, ...], list[Value]], rewrite: bool = True) -> None:
-        replaced, name = self._replaced, op.name
-        op.operands = list(map(replaced.get, op.operands, op.operands))
-        if name in CONTROL_FLOW:
-            if name == WHILE:
-                self._lift_invariants(op)
-            for region in op.regions:
-                self.run(region, {})
-            ops.append(op)
-            return
-        if name not in self._rewrites:
-            self._rewrites[name] = self._rewrite_for(name)
-        if rewrite and (rewriter := self._rewrites[name]):
-            b = Builder()
-            b.loc = op.loc
-            if (results := rewriter(b, op)) is not None:
-                inherit_notes(op, b.ops, results)
-                for made in b.ops:
-                    made.manual = op.manual
-                    self._add(made, ops, known, rewrite=made.name != name)
-                replaced.update(zip(op.results, [replaced.get(value, value) for value in results]))
-                return
-        key = (name, op.attrs, op.regions, op.manual, op.details, *op.operands, *map(type_of, op.results))
-        earlier = known.get(key)
-        if earlier is not None:
-            replaced.update(zip(op.results, earlier))
-            return
-        ops.append(op)
-        # Two open constraints on one value may end up with different layouts.
-        is_open = isinstance(op, ConstraintOp) and (not (stated := op.constraint.annotation) or any(stated.open))
-        if not is_open and is_mergeable(op):
-            known[key] = op.results
+    def _add(self, pending: list[Op], ops: list[Op], known: _Known, rewritten: str = "") -> None:
+        """Ops of the kind that was just `rewritten` into these are not rewritten again."""
+        replaced, latest, rewrite_for = self._replaced, self._replaced.get, self._rewrite_for
+        for op in pending:
+            name, results = op.name, op.results
+            operands = op.operands = [*map(latest, op.operands, op.operands)] if op.operands else []
+            if name in CONTROL_FLOW:
+                if name == WHILE:
+                    self._lift_invariants(op)
+                for region in op.regions:
+                    self.run(region)
+                ops.append(op)
+                continue
+            if (rewrite := rewrite_for(name)) and name != rewritten and self._rewrites(op, rewrite, ops, known):
+                continue
+            types = results[0].type if len(results) == 1 else tuple(map(type_of, results))
+            key = (name, op.attrs, op.regions, op.manual, op.details, types, *operands)
+            if (earlier := known.get(key)) is None:
+                ops.append(op)
+                if is_mergeable(op) and not (op.details and _is_open(op)):
+                    known[key] = results
+            elif len(results) == 1:
+                replaced[results[0]] = earlier[0]
+            else:
+                replaced.update(zip(results, earlier))
+
+    def _rewrites(self, op: Op, rewrite: Rewrite, ops: list[Op], known: _Known) -> bool:
+        b = Builder()
+        b.loc = op.loc
+        if (results := rewrite(b, op)) is None:
+            return False
+        inherit_notes(op, b.ops, results)
+        for made in b.ops:
+            made.manual = op.manual
+        self._add(b.ops, ops, known, op.name)
+        self._replaced.update(zip(op.results, [self._replaced.get(value, value) for value in results]))
+        return True
 
     def _lift_invariants(self, loop: Op) -> None:
         condition, body = loop.regions

@@ -36,39 +36,45 @@ _PARTS = 2
 _MAX_TRIES = 4
 # A share of the step. It doubles the code and makes products smaller, which the simulation does not charge for.
 _LEAST_GAIN = 0.01
+# A share of the step. A cut frees the schedule of all around it, so it may gain several times what it promises.
+_LEAST_PROMISE = 0.002
 # The share of the ops in the parts of one cut that the next may cut again.
 _RECUT = 0.5
 
 Dimension = tuple[Value, int]
 
 
-def split_chains(trials: Trials, reassociate: bool) -> None:
-    parts, tries, failed = Parts(_PARTS, reassociate), _MAX_TRIES, set[object]()
-    halves: set[Op] = set()
-    while tries and not host_values(trials.step.function):
-        waits = trials.step.timeline.exposed > _LEAST_GAIN * trials.step.seconds and trials.waits(same_shapes)
-        ways = _Ways(trials.body) if waits else None
-        seeds = [(group, dim) for group in waits or () for dim in range(group[0].result.type.rank)]
+def halving(reassociate: bool) -> Parts:
+    return Parts(_PARTS, reassociate)
+
+
+def split_chains(trials: Trials, parts: Parts) -> None:
+    tries, failed, halves = _MAX_TRIES, set[object](), set[Op]()
+    while tries and trials.step.timeline.exposed > _LEAST_GAIN * trials.step.seconds:
+        if not (waits := trials.waits(same_shapes)) or host_values(trials.step.function):
+            return
+        ways = _Ways(trials.body)
+        seeds = [(group, dim) for group in waits for dim in range(group[0].result.type.rank)]
         seen: set[Dimension] = set()
         for group, dim in seeds:
             op = group[0]
             key = same_shapes(op), dim
             if not tries or key in failed or (op.result, dim) in seen or not parts.division(op, -1, dim):
                 continue
-            assert ways is not None
             cut = _Cut(ways, parts, [(each.result, dim) for each in group])
             seen.update(cut.dims.items())
             failed.add(key)
             if len(halves.intersection(cut.divisions)) > _RECUT * len(halves):
                 continue
             tries, what = tries - 1, f"split the chain around {op.title} into {_PARTS} parts that overlap"
-            rebuilder = None if key in trials.rejected else _Rebuilder(cut, parts, trials.body)
-            if rebuilder and trials.best_of(what, op.loc, rebuilder.block(trials.body), least_gain=_LEAST_GAIN):
+            if trials.promise(cut.divisions, _PARTS - 1) < _LEAST_PROMISE:
+                continue
+            rebuilder = _Rebuilder(cut, parts, trials.body)
+            if trials.best_of(what, op.loc, rebuilder.block(trials.body), least_gain=_LEAST_GAIN):
                 # The parts are not cut again: that would double the launches once more, for half the gain.
                 failed.update(_halves(trials.body, cut))
                 halves = rebuilder.leading | rebuilder.trailing
                 break
-            trials.rejected.add(key)
         else:
             return
 
@@ -85,10 +91,13 @@ class _Ways:
     def __init__(self, body: Block) -> None:
         self.ports: dict[Value, list[tuple[Op, int]]] = defaultdict(list)
         self.ties: dict[Value, list[Value]] = defaultdict(list)
-        called = {each for op in walk(body) if op.name == CALL for each in walk(op.regions[0])}  # these stay whole
-        for op in walk(body):
-            if op in called:
-                continue
+        self._add(body)
+
+    def _add(self, block: Block) -> None:
+        for op in block.ops:
+            if op.name in CONTROL_FLOW and op.name != CALL:  # a callee stays whole
+                for region in op.regions:
+                    self._add(region)
             if op.name == WHILE:
                 arguments = (region.arguments for region in op.regions)
                 self._tie(op.results, *arguments, op.operands, op.regions[1].results)
@@ -132,10 +141,13 @@ class _Rebuilder:
         self._read_whole = set(body.results)
         for op in walk(body):
             if division := cut.divisions.get(op):
-                ports = zip(op.operands, division.dims)
-                self._read_whole.update(value for value, dim in ports if dim is None or dim != cut.dims[value])
+                for value, dim in zip(op.operands, division.dims):
+                    if dim is None or dim != cut.dims[value]:
+                        self._read_whole.add(value)
             else:
-                self._read_whole.update(op.operands, *(region.results for region in op.regions))
+                self._read_whole.update(op.operands)
+                for region in op.regions:
+                    self._read_whole.update(region.results)
         self._number = functools.cache(Builder.constant)
         self._whole: dict[Value, Value] = {}
         self.leading: set[Op] = set()  # the ops of the first part
@@ -155,7 +167,8 @@ class _Rebuilder:
                 self._pass_on(b, op)
             else:
                 b.ops.append(made := self._branches(op) if op.name in BRANCHES else copy_of(op, self._whole))
-                self._enter(b, op.results, [None] * len(op.results), made.results)
+                if op.name in BRANCHES or not self._cut.dims.keys().isdisjoint(op.results):
+                    self._enter(b, op.results, [None] * len(op.results), made.results)
         results = self._passed(b, block.results, returns or [None] * len(block.results))
         return Block(arguments, _staggered(b.ops, self.leading, self.trailing), results, block.terminator)
 
@@ -180,10 +193,10 @@ class _Rebuilder:
                 self._parts[value, own] = self._in_parts(b, value, own)
 
     def _in_parts(self, b: Builder, value: Value, dim: int) -> list[Value]:
+        if parts := self._parts.get((value, dim)):
+            return parts
         size = value.shape[dim] // self._count
-        return self._parts.get((value, dim)) or [
-            b.slice(self._whole[value], {dim: range(i * size, (i + 1) * size)}) for i in range(self._count)
-        ]
+        return [b.slice(self._whole[value], {dim: range(i * size, (i + 1) * size)}) for i in range(self._count)]
 
     def _passed(self, b: Builder, values: Sequence[Value], dims: Sequence[int | None]) -> list[Value]:
         forms = ([self._whole[v]] if dim is None else self._in_parts(b, v, dim) for v, dim in zip(values, dims))
@@ -207,30 +220,32 @@ class _Rebuilder:
         self._enter(b, op.results, dims, made.results)
 
     def _divide(self, b: Builder, op: Op, division: Division) -> None:
-        rule, dims, code = division
+        rule, dims, given = division.rule, division.dims, len(op.operands)
         columns = [
             [self._whole[value]] * self._count if dim is None else self._in_parts(b, value, dim)
             for value, dim in zip(op.operands, dims)
         ]
         made: list[list[Value]] = []
-        sums, chained = None in dims[len(op.operands) :], False
-        for number, row in enumerate(zip(*columns) if columns else [()] * self._count):
-            operands, first = list(row), len(b.ops)
+        sums, chained = None in dims[given:], False
+        for number in range(self._count):
+            operands, first = [column[number] for column in columns], len(b.ops)
             for port in rule.accumulates if sums and number else ():  # what the op adds to counts once
                 type = operands[port].type
                 chained = bool(type.rank)
                 operands[port] = made[-1][0] if chained else b.constant(type.identity(rule.combiner) or -0.0, type)
-            made.append(b.inline(code, [*operands, self._number(b, number)]))
-            (self.trailing if number else self.leading).update(each for each in b.ops[first:] if each.operands)
-            for each in b.ops[first:] if op.name in COLLECTIVES else ():
-                each.traffic = op.traffic if each.name == op.name else None
+            made.append(division.part(b, operands, self._number(b, number)))
+            for each in b.ops[first:]:
+                if each.operands:
+                    (self.trailing if number else self.leading).add(each)
+                if op.name in COLLECTIVES:
+                    each.traffic = op.traffic if each.name == op.name else None
         results: list[Value] = []
-        for column, dim in zip(zip(*made), dims[len(op.operands) :]):
+        for column, dim in zip(zip(*made), dims[given:]):
             total = column[-1]
             for term in column[:-1] if dim is None and not chained else ():
                 total = b.binary(rule.combiner, term, total)
             results += [total] if dim is None else column
-        self._enter(b, op.results, dims[len(op.operands) :], results)
+        self._enter(b, op.results, dims[given:], results)
 
 
 def _staggered(ops: list[Op], leading: set[Op], trailing: set[Op]) -> list[Op]:
@@ -240,12 +255,12 @@ def _staggered(ops: list[Op], leading: set[Op], trailing: set[Op]) -> list[Op]:
     unmade: set[Value] = set()
     arriving: set[Value] = set()
     for op in ops:
-        read = uses(op)
-        if is_pure(op) and (op in trailing or not unmade.isdisjoint(read)):
+        read, pure = uses(op), is_pure(op)
+        if pure and (op in trailing or not unmade.isdisjoint(read)):
             behind.append(op)
             unmade.update(op.results)
             continue
-        if not is_pure(op) or not arriving.isdisjoint(read):
+        if not pure or not arriving.isdisjoint(read):
             order += behind
             behind, unmade, arriving = [], set(), set()
         order.append(op)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from dataclasses import replace
 from typing import Any
 
 from shardpass.graph.ops import CONTROL_FLOW, Block, Op, Value, remove_dead_ops, type_of
 from shardpass.mlir.locations import position_of
+from shardpass.spmd.accounting import crossed_axes
 from shardpass.timing.estimate import Saving, Step, every_span
 
 # A share of the step. A smaller gain is within the error of the simulation.
@@ -17,15 +18,17 @@ LEAST_GAIN = 0.003
 _MEMORY_GROWTH, MEMORY_ALLOWANCE = 0.04, 1 << 20
 _ROUNDING = 0.002  # a share of the peak that does not count as growth
 
+Improvement = Callable[..., None]  # takes `Trials`, and then its options
+
 
 class Trials:
-    """`step` simulates the best function so far. `rejected` names changes that are known not to pay."""
+    """`step` simulates the best function so far."""
 
     def __init__(self, step: Step, budget: int | None = None) -> None:
         self.target, self.devices, self.step = step.target, step.devices, step
         assert self.target.machine is not None
+        self._kernel_launch = self.target.machine.kernel_launch
         self.savings: list[Saving] = []
-        self.rejected: set[Hashable] = set()
         self.first_peak = self.step.peak_bytes
         self.room = self.target.machine.memory_bytes if budget is None else budget
         self.allow(_MEMORY_GROWTH)
@@ -47,12 +50,33 @@ class Trials:
             remove_dead_ops(body)
             steps.append(Step(replace(self.step.function, body=body), self.target, self.devices))
         most = self._most_bytes if may_grow else min(self._most_bytes, self.step.peak_bytes * (1 + _ROUNDING))
-        best = min((s for s in steps if s.peak_bytes <= most), key=lambda s: s.seconds, default=self.step)
-        if best.seconds >= self.step.seconds * (1 - least_gain):
+        quicker = (step for step in steps if step.seconds < self.step.seconds * (1 - least_gain))
+        best = next((step for step in sorted(quicker, key=lambda s: s.seconds) if step.peak_bytes <= most), None)
+        if best is None:
             return False
         self.savings.append(Saving(what, loc and position_of(loc), self.step.seconds - best.seconds))
         self.step = best
         return True
+
+    def promise(self, ops: Container[Op], more: int) -> float:
+        """The share of the step that a change to these ops stands to gain, if it launches each so many `more` times.
+
+        It may end the wait for the collectives among them. Their added latency takes from that gain, unless the
+        kernels among them last long enough to hide it too.
+        """
+        if self.target.overlap != "scheduler":  # it also reorders the ops, and may gain by that alone
+            return 1.0
+        waiting = latency = cover = launches = 0.0
+        for span, runs in every_span(self.step.timeline):
+            if (op := span.task.op) not in ops or not span.seconds:
+                continue
+            if not span.on_network:
+                cover += span.seconds * runs
+                launches += 0.0 if span.task.joined else self._kernel_launch * runs
+            elif span.exposed:
+                waiting += span.exposed * runs
+                latency += self.target.rate("collective_permute", crossed_axes(op, self.devices.grids[0])).launch * runs
+        return (min(waiting, max(waiting, cover) - more * latency) - more * launches) / self.step.seconds
 
     def waits(self, likeness: Callable[[Op], Hashable] = lambda op: op) -> list[list[Op]]:
         """The groups of like collectives for which kernels wait long enough to matter, longest first."""
@@ -63,6 +87,14 @@ class Trials:
                 groups[key].append(span.task.op)
         ranked = sorted(exposed, key=exposed.__getitem__, reverse=True)
         return [groups[key] for key in ranked if exposed[key] > LEAST_GAIN * self.step.seconds]
+
+
+def improved(step: Step, budget: int | None, improve: Improvement, *options: Hashable) -> tuple[Step, list[Saving]]:
+    """What trials make of a step, and what each change saved. It is worked out once: in a rehearsal, or else now."""
+    if (key := (improve, budget, *options)) not in step.sequels:
+        improve(trials := Trials(step, budget), *options)
+        step.sequels[key] = trials.step, trials.savings
+    return step.sequels[key]
 
 
 def same_shapes(op: Op) -> Hashable:

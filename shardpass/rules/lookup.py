@@ -44,14 +44,8 @@ def rule_for(op: Op) -> Rule:
 
 def likeness(op: Op) -> tuple[object, ...]:
     """Ops that agree in this share their rule, and the code that it gives."""
-    key = (
-        op.name,
-        op.attrs,
-        op.regions,
-        op.manual,
-        op.details,
-        len(op.results),
-        *map(type_of, (*op.operands, *op.results)),
-    )
+    results = op.results
+    types = results[0].type if len(results) == 1 else tuple(map(type_of, results))
+    key = (op.name, op.attrs, op.regions, op.manual, op.details, types, *map(type_of, op.operands))
     entry = ENTRIES.get(op.name)
-    return key + tuple(repr(splat_of(value)) for value in op.operands) if entry and entry.constants else key
+    return key + tuple(map(repr, map(splat_of, op.operands))) if entry and entry.constants else key

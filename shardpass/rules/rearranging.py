@@ -21,6 +21,8 @@ from shardpass.spmd.shift_planner import Segment
 from shardpass.spmd.shifting import Read, fetch, fetch_jointly, held_part, overlay, splice
 
 REARRANGE = "shardpass.rearrange"
+_KINDS = ("slice", "pad", "concatenate", "reverse", "dynamic_slice", "dynamic_update_slice")
+REARRANGING = frozenset({REARRANGE, *(f"stablehlo.{kind}" for kind in _KINDS)})
 
 # Up to so many operands, each gets a window of its own, as long as the result's tile. More are spliced into one.
 _MAX_OVERLAYS = 8
@@ -52,7 +54,7 @@ def boxes_of(op: Op) -> Boxes | None:
     """The op as a rearrangement, if it is one."""
     if isinstance(op, Rearrangement):
         return op.layers
-    if not op.name.endswith(("slice", "pad", "concatenate", "reverse")) or any(v.type.opaque for v in op.operands):
+    if op.name not in REARRANGING or any(v.type.opaque for v in op.operands):
         return None
     boxes = None if op.result.type.opaque else _boxes(op)
     return None if boxes is None else (tuple(box for box in boxes if all(segment.length for segment in box.segments)),)

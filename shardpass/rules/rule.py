@@ -10,10 +10,12 @@ A dimension may be several factors, major first, or None if it stays whole and r
 
 from __future__ import annotations
 
+import copy
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum
+from operator import attrgetter
 
 from shardpass.graph.attrs import Attrs
 from shardpass.graph.ops import SHARDING_RULE, Op, Value
@@ -125,6 +127,8 @@ class Rule:
     even: list[bool] = field(init=False)
     # For each port, the one factor of each dimension; None unless all have one, which takes any axes.
     plain: list[tuple[int, ...] | None] = field(init=False)
+    moves: bool = field(init=False)  # some factor is `Moved`
+    needs_whole: bool = field(init=False)  # some factor is `Whole`
     is_heavy: bool = field(init=False)  # it computes much, or needs a dimension whole
 
     def __post_init__(self) -> None:
@@ -139,8 +143,36 @@ class Rule:
 
         self.ports = [tuple(map(numbered, dims)) for dims in (*self.operands, *self.results)]
         self.factors = list(index)
-        self.is_heavy = bool(self.flops) or (not self.cheap and Whole in map(type, index))
+        kinds = set(map(type, index))
+        self.moves = any(issubclass(kind, Moved) for kind in kinds)
+        self.needs_whole = Whole in kinds
+        self.is_heavy = bool(self.flops) or (self.needs_whole and not self.cheap)
         self.compounds, self.even, self.plain = _structure(tuple(self.ports), tuple([f.even for f in index]))
+
+    @property
+    def likeness(self) -> Hashable:
+        """Equal for rules that differ in nothing but the code of `lower`."""
+        factors = [(type(f), f.size, f.even, f.propagates, isinstance(f, Pinned) and f.axes) for f in self.factors]
+        sets = tuple(map(frozenset, (self.accumulates, *self.linear)))
+        others = tuple([rule.likeness for rule in self.alternatives]) if self.alternatives else ()
+        return len(self.operands), tuple(self.ports), *factors, sets, others, self.lower is None, _PLAIN_FIELDS(self)
+
+    def without_code(self) -> Rule:
+        """A copy that can outlive its program, to which a lowering refers. It is not for lowering."""
+        if self.lower is None and not self.alternatives:
+            return self
+        bare = copy.copy(self)
+        bare.lower, bare.alternatives = self.lower and _no_code, ()
+        return bare
+
+
+_PLAIN_FIELDS = attrgetter(
+    "flow", "combiner", "divisor", "flops", "stays_spread", "cheap", "advice", "annotation", "unreduced", "once"
+)
+
+
+def _no_code(site: Site) -> Sequence[Value]:
+    raise AssertionError(f"the rule of {site.op.title} is a copy without its code")
 
 
 @functools.lru_cache(maxsize=1024)

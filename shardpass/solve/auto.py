@@ -16,16 +16,16 @@ from shardpass.graph.donation import donations
 from shardpass.graph.module import Graph
 from shardpass.graph.ops import CONTROL_FLOW, Block, Constraint, ConstraintOp, Function, Op, Value
 from shardpass.mlir.locations import position_of
-from shardpass.placement.devices import UNNAMED, by_mesh_axis
+from shardpass.placement.devices import by_mesh_axis
 from shardpass.placement.layout import Annotation, Axes, Layout, clashes, count
 from shardpass.placement.sharding import Mesh
 from shardpass.solve.lowering import Lowering
 from shardpass.solve.preparation import fused, propagated
-from shardpass.solve.problem import Node, Problem, Signatures
+from shardpass.solve.problem import Node, Problem
 from shardpass.solve.quickest import rehearsal
 from shardpass.solve.seed import seed
+from shardpass.solve.signature import Signatures
 from shardpass.solve.sketches import Sketch, Sketcher, Styles
-from shardpass.spmd.builder import DeviceContext
 from shardpass.target.target import Target
 from shardpass.timing.estimate import Estimate, Step
 
@@ -87,7 +87,7 @@ class Planner:
         self.graph, self.function, self.target = graph, graph.functions[0], target
         self.room = target.machine.memory_bytes * _USABLE if budget is None else budget
         self._budget, self._reassociate = budget, reassociate
-        self._signatures = Signatures(DeviceContext(graph.devices, target))
+        self._signatures = Signatures(graph.devices, target)
 
     def rated(self, plan: Plan, overlapped: bool = True) -> Rated:
         problem = fused(propagated(plan.applied(self.function), self._signatures))
@@ -155,7 +155,7 @@ class Planner:
 def choose_plan(graph: Graph, target: Target, budget: int | None, reassociate: bool) -> tuple[Graph, list[Rated]]:
     """The graph with the best plan's annotations, and the best few plans. It names the mesh, if the module has none."""
     grid = graph.devices.grids[0]
-    is_free = not graph.annotated or (len(grid.mesh.axes) == 1 and grid.mesh.axes[0][0].startswith(UNNAMED))
+    is_free = graph.devices.is_anonymous
     if is_free:
         graph.devices.rename(_mesh([(axis,) for axis in grid.axes]))
     planner = Planner(graph, target, budget, reassociate)

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable
 
 from shardpass.graph.donation import donations
-from shardpass.graph.ops import WHILE
-from shardpass.placement.layout import Layout
 from shardpass.rewrites.regathering import WORTH_SAVING, regather
 from shardpass.solve.classes import fold
 from shardpass.solve.lowering import Lowering
-from shardpass.solve.problem import Control, Node, Problem, Scope
+from shardpass.solve.peak import PeakEstimate
+from shardpass.solve.problem import Problem
 from shardpass.solve.search import Search
-from shardpass.solve.signature import Strategy
-from shardpass.spmd.accounting import held_over_time, memory_profile
+from shardpass.solve.strategies import Strategy
+from shardpass.spmd.accounting import memory_profile
 
 # The price of touching a byte, beside 1 for receiving it. The first only breaks ties; the others give up traffic
 # for smaller tiles, and are tried in turn until the result fits.
@@ -31,8 +30,9 @@ class Choice:
     """Assigns strategies to a seeded problem."""
 
     def __init__(self, problem: Problem, reassociate: bool, keep_signature: bool, thorough: bool = False) -> None:
+        frozen = keep_signature or any(op.constraint.group is not None for op in problem.hints)
         for node in (*problem.arguments, *problem.results):
-            node.frozen = keep_signature or any(op.constraint.group is not None for op in problem.hints)
+            node.frozen = frozen
         for argument, result in donations(problem.function).items():  # so that a step can feed itself
             problem.arguments[argument].frozen = problem.results[result].frozen = True
         self.problem, self.reassociate = problem, reassociate
@@ -57,14 +57,22 @@ class Choice:
 
 def choose_fewest_bytes(choice: Choice, memory_budget: int | None) -> None:
     """If no strategies fit the budget, those with the smallest peak win."""
+    found = choice.searched(TOUCH_PRICES[0])
+    if memory_budget is None and found == choice.seeds:
+        return
     # A budget that the user states is held against the very code that would be emitted.
-    measure = estimated_peak if memory_budget is None else functools.partial(_emitted_peak, budget=memory_budget)
-    seed_peak = measure(choice.problem)
+    measure: Callable[[], float] = (
+        PeakEstimate(choice.problem, choice.edges)
+        if memory_budget is None
+        else functools.partial(_emitted_peak, choice.problem, memory_budget)
+    )
+    choice.assign(choice.seeds)
+    seed_peak = measure()
     budget = seed_peak * (1 + MEMORY_SLACK) + MEMORY_ALLOWANCE if memory_budget is None else memory_budget
-    tried = []
+    tried: list[tuple[float, list[Strategy]]] = []
     for touch in TOUCH_PRICES:
-        found = choice.searched(touch)
-        peak = seed_peak if found == choice.seeds else measure(choice.problem)
+        choice.assign(found := choice.searched(touch) if tried else found)
+        peak = seed_peak if found == choice.seeds else measure()
         if peak <= budget:
             return
         tried.append((peak, found))
@@ -79,43 +87,3 @@ def _emitted_peak(problem: Problem, budget: int) -> int:
     body = Lowering(problem).function().body
     regather(body, budget)
     return max(memory_profile(body))
-
-
-def estimated_peak(problem: Problem) -> int:
-    """The most bytes alive at once on a device.
-
-    A resharded copy counts only while an op uses it. One that is made before a loop counts from the first such loop
-    to the end of the last.
-    """
-    time = {node: i for i, node in enumerate(problem.nodes)}
-    end, loops = len(time), dict(_outermost_loops(problem.root, time))
-    time.update(dict.fromkeys(problem.arguments, 0) | dict.fromkeys(problem.results, end))
-    spans = []
-    for edge in problem.edges.values():
-        if not edge.uses:
-            continue
-        made, first = edge.made, time[edge.source]
-        last = first + 1 if first else end  # the caller keeps the arguments
-        hoisted: dict[Layout, tuple[int, int]] = {}
-        for node, port in edge.uses:
-            at, wanted = time[node], node.strategy.layouts[port]
-            if at > last:
-                last = at
-            if wanted is made or wanted.dims == made.dims:
-                continue
-            if edge.scope is problem.root and (loop := loops.get(node)):
-                hoisted[wanted] = hoisted.get(wanted, loop)[0], loop[1]
-            else:
-                spans.append((at, at, edge.type.local(wanted).bytes))
-        if hoisted:
-            spans += [(*span, edge.type.local(wanted).bytes) for wanted, span in hoisted.items()]
-        spans.append((first, last, edge.type.local(made).bytes))
-    return max(held_over_time(spans, end + 2))
-
-
-def _outermost_loops(root: Scope, time: dict[Node, int]) -> Iterator[tuple[Node, tuple[int, int]]]:
-    """Each node inside a loop, with the first and last time of that loop."""
-    for step in root.steps:
-        if isinstance(step, Control) and step.op.name == WHILE:
-            inside = [n for body in step.scopes for scope in body.nested() for n in scope.steps if isinstance(n, Node)]
-            yield from ((node, (time[inside[0]], time[inside[-1]])) for node in inside)

@@ -14,7 +14,7 @@ from shardpass.graph.types import Type
 from shardpass.placement.layout import Axes, Layout
 from shardpass.solve.local_costs import EdgeCosts, OpCosts
 from shardpass.solve.problem import Edge, Node, Problem
-from shardpass.solve.signature import Strategy
+from shardpass.solve.strategies import Strategy
 from shardpass.spmd.reshard_planner import ReshardPlanner
 
 if TYPE_CHECKING:
@@ -27,22 +27,22 @@ _FOLD_FROM = 300
 
 
 class OpClass:
-    """`ends` says, for each port that has a group, which of the group's ends it is. `costs` needs a machine."""
+    """`edges` says, for each group at its ports, which of the group's ends it is. `costs` needs a machine."""
 
-    __slots__ = ("costs", "edges", "ends", "frozen", "limit", "members", "signature", "strategy", "weight")
+    __slots__ = ("costs", "edges", "frozen", "limit", "members", "signature", "strategies", "strategy", "weight")
 
     def __init__(self, first: Node) -> None:
         self.signature, self.strategy, self.limit = first.signature, first.strategy, first.limit
-        self.frozen, self.weight = first.frozen, 0.0
+        self.strategies, self.frozen, self.weight = first.signature.strategies, first.frozen, 0.0
         self.costs: OpCosts | None = None
         self.members: list[Node] = []
-        self.edges: list[EdgeClass] = []
-        self.ends: list[tuple[int, EdgeClass, int]] = []
+        self.edges: dict[EdgeClass, list[tuple[int, int]]] = {}  # the index of each end, and its port
 
     def take(self, strategy: Strategy) -> None:
         self.strategy, layouts = strategy, strategy.layouts
-        for port, group, index in self.ends:
-            group.layouts[index] = layouts[port]
+        for group, ends in self.edges.items():
+            for index, port in ends:
+                group.layouts[index] = layouts[port]
 
 
 class Prices(dict[tuple[Layout, ...], float]):
@@ -86,9 +86,7 @@ class EdgeClass:
         self.costs: EdgeCosts | None = None
         self.members: list[Edge] = []
         for index, (end, port) in enumerate(ends):
-            end.ends.append((port, self, index))
-            if not end.edges or end.edges[-1] is not self:
-                end.edges.append(self)
+            end.edges.setdefault(self, []).append((index, port))
 
 
 def fold(problem: Problem) -> tuple[list[OpClass], list[EdgeClass]]:
@@ -125,17 +123,18 @@ def _colours(problem: Problem) -> list[int]:
     Colours are hashes. The first colour is kept exactly, so a collision could only cost some freedom.
     """
     nodes, names = problem.nodes, dict[object, int]()
-    first = [names.setdefault((n.strategy, n.limit, n.weight, n.frozen), len(names)) for n in nodes]
+    first = [names.setdefault((n.signature, n.strategy, n.limit, n.weight, n.frozen), len(names)) for n in nodes]
     numbers = dict[Edge | None, int](zip(problem.edges.values(), itertools.count(1))) | {None: 0}
     # An entry for each port of each node.
     ports = np.array([len(node.edges) for node in nodes])
     node_at = np.repeat(np.arange(len(nodes)), ports)
     edge_at = np.fromiter(map(numbers.__getitem__, itertools.chain.from_iterable(n.edges for n in nodes)), np.intp)
     port_at = _mixed(np.arange(len(node_at)) - np.repeat(ports.cumsum() - ports, ports))
-    colours = _mixed(np.array(first))
+    colours, mixed_edge_at = _mixed(np.array(first)), _mixed(edge_at)
     for _ in range(_RADIUS):
         ends = _mixed(colours[node_at] + port_at)
-        distinct = np.unique(ends + _mixed(edge_at), return_index=True)[1]  # alike users of a value count once
+        order = np.argsort(uses := ends + mixed_edge_at)
+        distinct = order[np.diff(uses[order], prepend=np.uint64(0)) != 0]  # alike users of a value count once
         around = np.zeros(len(numbers), np.uint64)
         np.add.at(around, edge_at[distinct], ends[distinct])
         around[0] = 0

@@ -14,7 +14,7 @@ from shardpass.placement.layout import Axes, count
 from shardpass.rules.layouts import PORT
 from shardpass.rules.rule import Pinned, Whole
 from shardpass.solve.problem import Node, Problem
-from shardpass.solve.signature import Strategy
+from shardpass.solve.strategies import Strategy
 
 _MAX_LEADS = 8  # colours that a style may start from; the heaviest few hold nearly all the work
 _MAX_COLOURS = 48  # lighter ones are left to propagation
@@ -70,8 +70,8 @@ class Colours:
 
     def strategy(self, node: Node, choices: Sequence[tuple[Axes, Style]]) -> Strategy:
         """The node's strategy if each run of axes has its style."""
-        signature, colours = node.signature, self.of[node]
-        factors = signature.rule.factors
+        strategies, colours = node.signature.strategies, self.of[node]
+        factors = strategies.rule.factors
         split: list[Axes] = [()] * len(factors)
         for axes, style in choices:
             wanted = (index for colour in style for index in _results_first(node, colours, colour))
@@ -79,7 +79,7 @@ class Colours:
                 if factors[index].size % count(split[index] + axes) == 0 and not isinstance(factors[index], Whole):
                     split[index] += axes
                     break
-        return signature.strategy(signature.rule, tuple(split)) or signature.replicated
+        return strategies.nearest(strategies.rule, tuple(split)) or strategies.replicated
 
 
 def _results_first(node: Node, colours: list[int], colour: int) -> list[int]:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from shardpass.graph.types import Type
 from shardpass.placement.layout import Layout, count
-from shardpass.solve.signature import Signature, Strategy
+from shardpass.solve.signature import Signature
+from shardpass.solve.strategies import Strategy
 from shardpass.target.machine import Machine
 from shardpass.target.target import DEFAULT_BANDWIDTH
 

@@ -27,8 +27,9 @@ from shardpass.mlir.locations import position_of
 from shardpass.placement.layout import Annotation, Axes, Layout, clashes
 from shardpass.placement.sharding import Sharding
 from shardpass.rules.rule import Whole
+from shardpass.solve import memos
 from shardpass.solve.problem import Control, Free, Node, Problem, Scope
-from shardpass.solve.signature import Signature, Strategy, project
+from shardpass.solve.strategies import Strategies, Strategy, project
 from shardpass.spmd.accounting import block_traffic
 from shardpass.spmd.builder import DeviceBuilder, record
 from shardpass.spmd.divergence import may_diverge, replace_permutes
@@ -43,6 +44,7 @@ def lower(graph: Graph, problems: Sequence[Problem]) -> tuple[Graph, list[Ports]
     ports = [Ports(_ports(graph, each.arguments), _ports(graph, each.results)) for each in problems]
     local = with_ports(graph, [lowering.function() for lowering in lowerings], ports)
     local.verbatim = graph.devices.size == 1 and not graph.annotated
+    memos.trim()
     remarks = (remark for lowering in lowerings for remark in lowering.remarks)
     return local, ports, (*remarks, *_unknown_links(graph, problems[0].signatures.context.target))
 
@@ -80,8 +82,7 @@ class Lowering:
         self._tiles: dict[Value, tuple[Layout, Value]] = {}
         self._places: dict[Scope, _Place] = {}
         self._reshards: dict[tuple[object, ...], Block] = {}
-        self._fits: dict[tuple[Signature, Layout], Strategy] = {}
-        self._whole: dict[Signature, bool] = {}
+        self._fits: dict[tuple[Strategies, Layout], Strategy] = {}
         self._offloading = Offloading(problem.function)
         self.remarks: list[Remark] = []
 
@@ -129,17 +130,21 @@ class Lowering:
             if isinstance(step, Control):
                 self._control(step, scope)
                 continue
-            op, signature, strategy = step.op, step.signature, step.strategy
-            operands = [self._value(value, layout, scope, step) for value, layout in zip(op.operands, strategy.layouts)]
+            op, strategy = step.op, step.strategy
+            operands: list[Value] = []
+            for value in op.operands:
+                held, wanted = tiles.get(value), strategy.layouts[len(operands)]
+                operands.append(held[1] if held and held[0] is wanted else self._value(value, wanted, scope, step))
             b.loc, first = op.loc, len(b.ops)
-            code = strategy.code or signature.code(strategy)
+            code = step.signature.code(strategy)
             results = self._offloading.op(b, op, code, operands) if on_host else b.inline(code, operands)
             if strategy.price:
                 _explain(b.ops[first:], Reason(op))
-            tiles.update(zip(op.results, zip(strategy.layouts[signature.operands :], results)))
-            if signature not in self._whole:
-                self._whole[signature] = any(isinstance(factor, Whole) for factor in signature.rule.factors)
-            if self._whole[signature]:
+            if len(results) == 1:
+                tiles[op.results[0]] = strategy.layouts[-1], results[0]
+            else:
+                tiles.update(zip(op.results, zip(strategy.layouts[len(operands) :], results)))
+            if step.signature.rule.needs_whole:
                 self._remark(step)
 
     def _control(self, control: Control, scope: Scope) -> None:
@@ -214,24 +219,16 @@ class Lowering:
         identity = op.result.type.identity(layout.combiner) if layout.partial else None
         neutral = identity is not None and splat_of(op.result) == identity
         wanted = layout.reduced() if neutral else layout
-        strategy = self._fits.get((signature, wanted))
+        strategy = self._fits.get((signature.strategies, wanted))
         if strategy is None:
-            strategy = self._fits[signature, wanted] = self._without_traffic(signature, wanted)
+            strategy = self._fits[signature.strategies, wanted] = _without_traffic(signature.strategies, wanted)
         operands = [self._value(value, own, free.scope, None) for value, own in zip(op.operands, strategy.layouts)]
         b = self._places[free.scope].b
         b.loc = op.loc
-        tile = b.inline(strategy.code or signature.code(strategy), operands)
+        tile = b.inline(signature.code(strategy), operands)
         if strategy.layouts[-1] is not wanted:
             tile = b.inline(self._reshard(op.result.type, strategy.layouts[-1], wanted, ()), tile)
         return tile[0]
-
-    def _without_traffic(self, signature: Signature, wanted: Layout) -> Strategy:
-        planner, type = self._context.planner, signature.types[-1]
-        for rule in signature.rules:
-            strategy = signature.strategy(rule, signature.merged(rule, [(signature.operands, wanted)]))
-            if strategy and not strategy.price and not planner.price(type, strategy.layouts[-1], wanted):
-                return strategy
-        return signature.replicated
 
     def _reshard(self, type: Type, source: Layout, target: Layout, manual: Axes) -> Block:
         key = type, source, target, manual
@@ -259,6 +256,14 @@ class Lowering:
         made = filter(None, node.edges[node.signature.operands :])
         if rule.advice and any(edge.layout.tiles > edge.made.tiles for edge in made):
             self.remarks.append(Remark(f"{node.op.title} {rule.advice}", position_of(node.op.loc), 0))
+
+
+def _without_traffic(strategies: Strategies, wanted: Layout) -> Strategy:
+    for rule in strategies.rules:
+        made = strategies.nearest(rule, strategies.merged(rule, [(strategies.operands, wanted)]))
+        if made and not made.price and not strategies.planner.price(strategies.types[-1], made.layouts[-1], wanted):
+            return made
+    return strategies.replicated
 
 
 def _explain(ops: Sequence[Op], reason: Reason) -> None:

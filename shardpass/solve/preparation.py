@@ -10,9 +10,9 @@ from shardpass.placement.layout import Layout
 from shardpass.rewrites.fusion import fuse
 from shardpass.rewrites.informing import inform
 from shardpass.rewrites.unfolding import unfold
-from shardpass.solve.problem import Problem, Signatures
+from shardpass.solve.problem import Problem
 from shardpass.solve.propagation import propagate
-from shardpass.spmd.builder import DeviceContext
+from shardpass.solve.signature import Signatures
 from shardpass.target.target import Target
 
 # Rounds. Each lets splits propagate further, perhaps into another fold, and costs a propagation.
@@ -22,7 +22,7 @@ _MAX_UNFOLDINGS = 3
 def propagated_problems(graph: Graph, target: Target) -> list[Problem]:
     if is_partitioned(graph) and graph.devices.size > 1:
         raise ShardpassError(f"the module is partitioned already: it has {RESULT_SHARDINGS} and no annotations")
-    signatures = Signatures(DeviceContext(graph.devices, target))
+    signatures = Signatures(graph.devices, target)
     return [propagated(function, signatures) for function in graph.functions]
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from shardpass.graph.attrs import NO_ATTRS, Attrs
@@ -24,25 +24,25 @@ from shardpass.graph.ops import (
 )
 from shardpass.placement.layout import Annotation, Axes, Layout
 from shardpass.rules.layouts import NEEDED, PASSED, PORT
-from shardpass.rules.lookup import likeness
-from shardpass.rules.rule import Rule
-from shardpass.solve.signature import Signature, Strategy
-from shardpass.spmd.builder import DeviceContext
-from shardpass.timing.estimate import Saving
+from shardpass.solve.signature import Signature, Signatures
+from shardpass.solve.strategies import Strategy
+from shardpass.timing.estimate import Saving, Step
 
 # Ops. A longer expression over constants, such as a random number generator, is computed once like any other.
 _MAX_FREE_DEPTH = 24
+_PASSING_ON = CONTROL_FLOW | {BARRIER}
 
 
 class Scope:
     """A block, with how often it runs. `steps` are its nodes and its control flow, in order."""
 
-    __slots__ = ("block", "is_loop", "parent", "steps", "weight")
+    __slots__ = ("block", "controls", "is_loop", "parent", "steps", "weight")
 
     def __init__(self, block: Block, parent: Scope | None = None, trips: int | None = None) -> None:
         self.block, self.parent, self.is_loop = block, parent, trips is not None
         self.weight: float = (parent.weight if parent else 1.0) * max(trips or 1, 1)
         self.steps: list[Node | Control] = []
+        self.controls: list[Control] = []
 
     def hoisted(self, home: Scope) -> Scope:
         """Where to reshard a value of `home` that this scope uses: outside loops, but never outside a branch."""
@@ -54,8 +54,8 @@ class Scope:
     def nested(self) -> Iterator[Scope]:
         """This scope, and all within it."""
         yield self
-        for step in self.steps:
-            for inner in step.scopes if isinstance(step, Control) else ():
+        for control in self.controls:
+            for inner in control.scopes:
                 yield from inner.nested()
 
 
@@ -67,7 +67,8 @@ class Node:
     limit: float
 
     def __init__(self, op: Op, signature: Signature, weight: float) -> None:
-        self.op, self.signature, self.weight, self.frozen = op, signature, weight, False
+        self.op, self.signature, self.weight = op, signature, weight
+        self.frozen = False
         self.edges: list[Edge | None] = []
 
 
@@ -78,7 +79,8 @@ class Edge:
     layout: Layout
 
     def __init__(self, value: Value, source: Node, port: int, scope: Scope, manual: Axes) -> None:
-        self.value, self.type, self.source, self.port = value, value.type, source, port
+        self.value, self.type = value, value.type
+        self.source, self.port = source, port
         self.scope, self.weight, self.manual = scope, scope.weight, manual
         self.uses: list[tuple[Node, int]] = []
 
@@ -111,30 +113,11 @@ class Free:
         self.op, self.signature, self.scope, self.depth = op, signature, scope, depth
 
 
-class Signatures:
-    """The signatures of a program's ops."""
-
-    def __init__(self, context: DeviceContext) -> None:
-        self.context = context
-        self.known: dict[tuple[object, ...], Signature] = {}
-
-    def of(self, op: Op) -> Signature:
-        key = likeness(op)
-        found = self.known.get(key)
-        if found is None:
-            found = self.known[key] = Signature(op, self.context)
-        return found
-
-    def rule_of(self, op: Op) -> Rule:
-        return self.of(op).rule
-
-
 class Rehearsed(NamedTuple):
-    """The step of the strategies that were chosen for time, and the changes to it that turned out not to pay."""
+    """The step of the strategies that were chosen for time."""
 
     seconds: float
     peak_bytes: int
-    rejected: frozenset[Hashable]
 
 
 class Problem:
@@ -146,6 +129,7 @@ class Problem:
         self.hints: list[ConstraintOp] = []  # constraints without a result
         self.savings: tuple[Saving, ...] = ()  # why the function is not the graph's own
         self.rehearsed: Rehearsed | None = None
+        self.first_step: Step | None = None  # of that rehearsal, until the per-device program takes it over
         body = function.body
         self.root = root = Scope(body)
         self.arguments = [
@@ -159,16 +143,17 @@ class Problem:
         ]
 
     def _add_block(self, scope: Scope) -> None:
+        steps, signature_of = scope.steps, self.signatures.of
         for op in scope.block.ops:
-            if op.name in CONTROL_FLOW or op.name == BARRIER:
-                scope.steps.append(self._control(op, scope))
-                continue
-            if isinstance(op, ConstraintOp) and not op.results:
+            if op.name in _PASSING_ON:
+                scope.controls.append(self._control(op, scope))
+                steps.append(scope.controls[-1])
+            elif not op.results and isinstance(op, ConstraintOp):
                 self.hints.append(op)
-                continue
-            signature = self.signatures.of(op)
-            if not (signature.rule.cheap and len(op.results) == 1 and self._leave_free(op, signature, scope)):
-                scope.steps.append(self._node(op, scope, signature))
+            else:
+                signature = signature_of(op)
+                if not (signature.rule.cheap and len(op.results) == 1 and self._leave_free(op, signature, scope)):
+                    steps.append(self._node(op, scope, signature))
 
     def _leave_free(self, op: Op, signature: Signature, scope: Scope) -> bool:
         """Whether a cheap op needs no layout: it extends a short expression over constants, or spreads a scalar."""
@@ -189,12 +174,13 @@ class Problem:
     def _node(self, op: Op, scope: Scope, signature: Signature | None = None) -> Node:
         node = Node(op, signature or self.signatures.of(op), scope.weight)
         self.nodes.append(node)
-        for port, value in enumerate(op.operands):
-            node.edges.append(self._use(value, node, port, scope))
+        ports, edges = node.edges, self.edges
+        for value in op.operands:
+            ports.append(self._use(value, node, len(ports), scope))
         manual = op.outer if op.name == TO_GLOBAL and isinstance(op, BoundaryOp) else op.manual
-        for port, value in enumerate(op.results, len(op.operands)):
-            edge = self.edges[value] = Edge(value, node, port, scope, manual)
-            node.edges.append(edge)
+        for value in op.results:
+            edge = edges[value] = Edge(value, node, len(ports), scope, manual)
+            ports.append(edge)
         return node
 
     def _use(self, value: Value, node: Node, port: int, scope: Scope) -> Edge | None:

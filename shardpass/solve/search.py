@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from shardpass.placement.layout import Layout
 from shardpass.solve.classes import EdgeClass, OpClass, Prices
-from shardpass.solve.signature import Strategy
+from shardpass.solve.strategies import Strategy
 from shardpass.spmd.reshard_planner import ReshardPlanner
 
 _ROUNDING = 1e-6  # a smaller share of the traffic is an error of floating point, not a gain
@@ -71,6 +71,9 @@ class Search:
         places: list[Place] = [*edges, *classes]
         self._progress = _PROGRESS * sum(map(self._traffic, places))
         for reach in REACHES:
+            if reach is REACHES[-1] and any(len(each.members) > 1 for each in classes):
+                # It tries nearly everything, which on a model of many layers pays at the dearest places or nowhere.
+                self._until = min(self._until, self._spent + self._stamina)
             todo = places
             while todo and self._spent < self._until:
                 changed: dict[Place, None] = {}
@@ -87,7 +90,7 @@ class Search:
             return []
         # Places with the same strategies at their ends, such as those of other layers, seldom fare better.
         ends = place.ends if isinstance(place, EdgeClass) else ((place, -1),)
-        look = (reach, *[(end.strategy, port) for end, port in ends])
+        look = (reach, *[(end.signature, end.strategy, port) for end, port in ends])
         if look in self._fruitless:
             return []
         priced = [(self._delta(*move), 0, *move) for move in dict.fromkeys(self._openings(place))]
@@ -127,14 +130,14 @@ class Search:
             else [end for end, _ in place.ends if end.limit >= 1 and end.signature.rule.flops]
         ):
             if not end.frozen:
-                yield from ((end, s) for s in end.signature.neighbours(end.strategy) if self._allowed(end, s))
+                yield from ((end, s) for s in end.strategies.neighbours(end.strategy) if self._allowed(end, s))
         if isinstance(place, OpClass) and self._traffic(place) > place.strategy.price * place.weight:
-            yield from ((place, s) for s in place.signature.spread(place.strategy) if self._allowed(place, s))
+            yield from ((place, s) for s in place.strategies.spread(place.strategy) if self._allowed(place, s))
 
     def _followers(self, op: OpClass, port: int, layout: Layout) -> list[Strategy]:
         if op.frozen or op.strategy.layouts[port] is layout:
             return []
-        return [each for each in op.signature.adapted(op.strategy, port, layout) if self._allowed(op, each)]
+        return [each for each in op.strategies.adapted(op.strategy, port, layout) if self._allowed(op, each)]
 
     def _delta(self, op: OpClass, strategy: Strategy) -> float:
         self._spent += 1
@@ -142,10 +145,12 @@ class Search:
         delta = op.weight * (strategy.price - current.price + self._touch * (strategy.touched - current.touched))
         if op.costs is not None:
             delta += op.costs[strategy] - op.costs[current]
-        op.take(strategy)
-        for edge in op.edges:
-            delta += edge.prices[tuple(edge.layouts)] * edge.weight - edge.price
-        op.take(current)
+        layouts = strategy.layouts
+        for edge, ends in op.edges.items():
+            tried = edge.layouts.copy()
+            for index, port in ends:
+                tried[index] = layouts[port]
+            delta += edge.prices[tuple(tried)] * edge.weight - edge.price
         return delta
 
     def _chain(
@@ -174,7 +179,7 @@ class Search:
             total, fresh_from = total + delta, next(order)
             if total < best - _ROUNDING * traffic:
                 best, kept = total, len(before)
-            for port, edge, _ in op.ends:
+            for edge, port in [(edge, port) for edge, ends in op.edges.items() for _, port in ends]:
                 layout = strategy.layouts[port]
                 # Making terms of a whole value is free, but its producer may have had them to begin with.
                 if layout is not old.layouts[port] and edge.price > (0 if layout.partial else reach.least * traffic):

@@ -14,7 +14,7 @@ from shardpass.solve.choice import TOUCH_PRICES, Choice
 from shardpass.solve.classes import Prices
 from shardpass.solve.colours import Colours, Style
 from shardpass.solve.problem import Node, Problem
-from shardpass.solve.signature import Strategy
+from shardpass.solve.strategies import Strategy
 from shardpass.solve.time_prices import price_time
 from shardpass.spmd.reshard_planner import ReshardPlanner
 
@@ -38,7 +38,7 @@ class Sketcher:
 
     def __init__(self, problem: Problem) -> None:
         for node in problem.nodes:
-            node.strategy, node.limit = node.signature.replicated, 0.0
+            node.strategy, node.limit = node.signature.strategies.replicated, 0.0
         self.problem, self._choice = problem, Choice(problem, reassociate=True, keep_signature=False)
         self._price_time()
         classes = self._choice.classes

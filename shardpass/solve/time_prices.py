@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from shardpass.graph.ops import Value
 from shardpass.solve.classes import EdgeClass, OpClass
@@ -13,8 +13,10 @@ from shardpass.solve.problem import Edge, Node, Problem, Scope
 from shardpass.timing.tasks import UPDATES, tasks_of
 
 
-def price_time(problem: Problem, classes: list[OpClass], edges: list[EdgeClass], hidden_share: float) -> None:
-    """Give every class its `costs`. Work is then priced, so it need not be limited.
+def price_time(
+    problem: Problem, classes: list[OpClass], edges: list[EdgeClass], hidden_share: float
+) -> Callable[[float], None]:
+    """Give every class its `costs`, and return a way to guess another share. Work is then priced, so it needs no limit.
 
     Traffic that other work could hide costs at least the `hidden_share` of its time, and more on a busy network.
     """
@@ -22,11 +24,12 @@ def price_time(problem: Problem, classes: list[OpClass], edges: list[EdgeClass],
     machine = context.target.machine
     assert machine is not None
     written, read = _touches(problem)
+    shares = _shares(problem, read)
     durations: dict[Node, float] = {}
     for each in classes:
         passes = [0.0] * len(each.signature.types)
         for node in each.members:
-            for port, share in enumerate(_passes(node, written, read)):
+            for port, share in enumerate(_passes(node, written, shares)):
                 passes[port] += share * node.weight
         each.costs = OpCosts(machine, each.signature, passes, each.weight)
         durations.update(dict.fromkeys(each.members, each.costs[each.strategy] / each.weight))
@@ -40,13 +43,21 @@ def price_time(problem: Problem, classes: list[OpClass], edges: list[EdgeClass],
         for first in group.members[:1]
     )
     work = sum(duration * node.weight for node, duration in durations.items())
-    hidden_share = min(1.0, max(hidden_share, traffic / (work or 1)))
+    costs = []
     for group in edges:
-        first, slack = group.members[0], min(slacks.get(edge, 0.0) for edge in group.members)
+        first, slack = group.members[0], min([slacks.get(edge, 0.0) for edge in group.members])
         rough = 2.0 ** math.floor(math.log2(slack)) if slack >= 1 else 0.0  # so that edges share their prices
         products = bool(first.source.signature.rule.flops) or all(n.signature.rule.flops for n, _ in first.uses)
         stored = first.value in written or first.value.op is None
-        group.costs = EdgeCosts(machine, rough, hidden_share, stored, products)
+        costs.append(EdgeCosts(machine, rough, 1.0, stored, products))
+
+    def guess(share: float) -> None:
+        share = min(1.0, max(share, traffic / (work or 1)))
+        for group, own in zip(edges, costs):
+            group.costs = own._replace(hidden_share=share)
+
+    guess(hidden_share)
+    return guess
 
 
 def _touches(problem: Problem) -> tuple[dict[Value, float], dict[Value, float]]:
@@ -66,15 +77,21 @@ def _touches(problem: Problem) -> tuple[dict[Value, float], dict[Value, float]]:
     return written, read
 
 
-def _passes(node: Node, written: dict[Value, float], read: dict[Value, float]) -> list[float]:
+def _shares(problem: Problem, read: dict[Value, float]) -> dict[Edge | None, float]:
     """The reads of a value are shared out among its users, since any of them may be part of the kernel that reads."""
+    shares: dict[Edge | None, float] = {}
+    for value, times in read.items():
+        edge = problem.edges.get(value)
+        if edge and (users := sum([user.weight for user, _ in edge.uses if not user.signature.rule.flops])):
+            shares[edge] = times / users
+    return shares
+
+
+def _passes(node: Node, written: dict[Value, float], shares: dict[Edge | None, float]) -> list[float]:
     if node.signature.rule.flops:
         return [1.0] * len(node.edges)
-    passes = []
-    for edge in node.edges[: node.signature.operands]:
-        users = sum(user.weight for user, _ in edge.uses if not user.signature.rule.flops) if edge else 0
-        passes.append(read.get(edge.value, 0.0) / users if edge and users else 0.0)
-    real = node.op.name.partition(".")[0] != "shardpass" or node.op.details is not None
+    passes = [shares.get(edge, 0.0) for edge in node.edges[: node.signature.operands]]
+    real = not node.op.name.startswith("shardpass.") or node.op.details is not None
     return passes + [written.get(value, 0.0) * real for value in node.op.results]
 
 
@@ -103,13 +120,20 @@ def _slacks(scope: Scope, durations: dict[Node, float]) -> Iterator[tuple[Edge, 
     carried = {value for value in scope.block.arguments if value.type.rank}
     ready: dict[Edge, float] = {}
     for time, inputs, outputs in steps:
-        start = max([ready.setdefault(e, 0.0 if e.value in carried else -whole) for e in inputs], default=-whole)
-        ready.update(dict.fromkeys(outputs, start + time))
+        start = -whole
+        for edge in inputs:
+            if edge not in ready:
+                ready[edge] = 0.0 if edge.value in carried else -whole
+            if ready[edge] > start:
+                start = ready[edge]
+        for edge in outputs:
+            ready[edge] = start + time
     end = max(ready.values(), default=0.0)
     due: dict[Edge, float] = {}
     for time, inputs, outputs in reversed(steps):
-        stores = any(edge.source.op.name in UPDATES for edge in outputs)
-        start = min([due.get(edge, end + whole * stores) for edge in outputs], default=end) - time
+        stores = whole and any(edge.source.op.name in UPDATES for edge in outputs)
+        start = (min([due.get(edge, end + whole * stores) for edge in outputs]) if outputs else end) - time
         for edge in inputs:
-            due[edge] = min(due.get(edge, start), start)
+            if edge not in due or start < due[edge]:
+                due[edge] = start
     yield from ((edge, due.get(edge, end) - at) for edge, at in ready.items() if edge.scope is scope)

@@ -25,9 +25,9 @@ _LONGEST_LISTED = 64  # entries; a longer table by coordinate is computed instea
 class DeviceContext:
     """The devices and the target that per-device code is built for, and what is worked out once for them."""
 
-    def __init__(self, devices: Devices, target: Target) -> None:
+    def __init__(self, devices: Devices, target: Target, planner: ReshardPlanner | None = None) -> None:
         self.devices, self.target = devices, target
-        self.planner = ReshardPlanner(devices, target)
+        self.planner = planner or ReshardPlanner(devices, target)
         self._groups: dict[tuple[Axes, bool], str] = {}
         self._bodies: dict[tuple[str, str], Block] = {}
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from shardpass.placement.devices import by_mesh_axis
 from shardpass.placement.layout import Axes, Axis, Layout, clashes, common_prefix, count, dividing_prefix
 from shardpass.spmd.routing import between_layouts, permute_price
-from shardpass.target.target import Target
+from shardpass.target.target import DEFAULT_BANDWIDTH, Link, Target
 
 # Moves that need no traffic. `scatter` puts a tile among identities, and `mask` keeps one replica as the only term.
 SLICE, SCATTER, MASK = "slice", "scatter", "mask"
@@ -20,25 +20,27 @@ REDUCE, REDUCE_SCATTER = "all_reduce", "reduce_scatter"
 LOCAL = (SLICE, SCATTER, MASK)
 
 _FUSES = (SLICE, GATHER, REDUCE_SCATTER)
-_COARSEN = (GATHER, SCATTER)
 _MAX_EXPANSIONS = 400  # layouts; a search that needs more gathers and slices, so that planning stays quick
 _ROUNDING = 1e-12  # the relative error of a sum of prices
 _STEP_PRICE = 1e-3  # so that of two equal plans the shorter wins
 
 
 class State(NamedTuple):
+    """Make one with `state_of`."""
+
     dims: tuple[Axes, ...]
     partial: Axes
-
-    @property
-    def tiles(self) -> int:
-        return count(sum(self.dims, ()))
+    tiles: int
 
     def edited(self, changes: dict[int, Axes], reduced: Axes = ()) -> State:
         dims = list(self.dims)
         for d, axes in changes.items():
             dims[d] = axes
-        return State(tuple(dims), _without(self.partial, reduced))
+        return state_of(tuple(dims), _without(self.partial, reduced) if reduced else self.partial)
+
+
+def state_of(dims: tuple[Axes, ...], partial: Axes) -> State:
+    return tuple.__new__(State, (dims, partial, count(sum(dims, ()))))
 
 
 def crossed_axes(kind: str, before: State | Layout, after: State | Layout) -> Axes:
@@ -75,19 +77,22 @@ class MoveSearch:
         self._start, self._goal = source, goal
         self._room, self._fewest_tiles = room, min(source.tiles, goal.tiles)
         self._wanted, self._spare = sum(goal.dims, ()), spare
-        self._goal_tiles, self._devices = goal.tiles, count(spare)
-        self._follows = {a: b for axes in goal.dims for a, b in itertools.pairwise(axes)}
+        self._goal_counts, self._devices = list(map(count, goal.dims)), count(spare)
+        self._follows = dict(itertools.chain.from_iterable(map(itertools.pairwise, goal.dims)))
+        self._foreign = sum(axis.bit for axis in set(self._wanted).difference(spare))  # on another grid
 
     def run(self, size: float, target: Target) -> list[tuple[str, State]]:
         """The moves, each with the layout after it. `size` is the bytes of the whole tensor."""
         if direct := self._direct():
             return [(direct, self._goal)]
-        order = itertools.count()
+        order, hosts = itertools.count(), None if self._foreign else target.between_hosts(self._spare)
         # The bound, a tie-break, the price so far, that price without the last move, the state, and the moves.
         queue: list[tuple[float, int, float, float, State, tuple[tuple[str, State], ...]]]
         queue = [(0, 0, 0, 0, self._start, ())]
         visited: set[State] = set()
         least = self._least_price(self._start, size, target)
+        if hosts:
+            least = max(least, self._least_between_hosts(self._start, size, *hosts))
         while queue and len(visited) < _MAX_EXPANSIONS:
             _, _, spent, before_last, state, path = heapq.heappop(queue)
             if state in visited:
@@ -96,13 +101,16 @@ class MoveSearch:
                 return [*path, (MASK, self._goal)] if state != self._goal else list(path)
             visited.add(state)
             for kind, after in self._moves(state):
-                if after in visited or (kind in _COARSEN and after.tiles < self._fewest_tiles):
+                if after in visited:
                     continue
                 before, earlier, base = state, path, spent
                 if path and kind in _FUSES and path[-1][0] == kind:
                     before, earlier, base = path[-2][1] if len(path) > 1 else self._start, path[:-1], before_last
                 price = base + price_of(kind, before, after, size, target) + _STEP_PRICE
                 bound = price + self._least_price(after, size, target)
+                if hosts:  # a collective that later moves fuse with may do their work between hosts at no extra price
+                    paid, at = (base, before) if kind in (GATHER, REDUCE_SCATTER) else (price, after)
+                    bound = max(bound, paid + self._least_between_hosts(at, size, *hosts))
                 if after == self._goal and price <= least * (1 + _ROUNDING) + _STEP_PRICE:  # no plan can be cheaper
                     return [*earlier, (kind, after)]
                 heapq.heappush(queue, (bound, -next(order), price, base, after, (*earlier, (kind, after))))
@@ -126,18 +134,39 @@ class MoveSearch:
         if self._goal.partial:
             return 0.0
         if state.partial:  # each term but one must be received somewhere, and then each copy of the sum but one
-            return target.least_price(size * ((count(state.partial) - 2) / self._devices + 1 / self._goal_tiles))
+            return target.least_price(size * ((count(state.partial) - 2) / self._devices + 1 / self._goal.tiles))
         held = size
-        for have, want in zip(state.dims, self._goal.dims):
-            shorter, longer = (have, want) if len(have) <= len(want) else (want, have)
-            held = held / count(longer) if longer[: len(shorter)] == shorter else 0.0
-        missing = size / self._goal_tiles - held
+        for have, want, tiles in zip(state.dims, self._goal.dims, self._goal_counts):
+            if want[: len(have)] == have:
+                held /= tiles
+            elif have[: len(want)] == want:
+                held /= count(have)
+            else:
+                held = 0.0
+                break
+        missing = size / self._goal.tiles - held
         return target.least_price(missing) if missing > size * _ROUNDING else 0.0
+
+    def _least_between_hosts(self, state: State, size: float, outer: Axes, link: Link) -> float:
+        """What the average host needs and does not hold. Hosts differ on the `outer` axes, which are all of size 2."""
+        if self._goal.partial:
+            return 0.0
+        needed, held = size, float(set(outer).isdisjoint(state.partial))
+        for have, want in zip(state.dims, self._goal.dims):
+            for axis, wanted in itertools.zip_longest(have, want):
+                if wanted in outer:
+                    needed /= 2
+                if axis in outer and axis is not wanted:
+                    held /= 2
+        if held == 1:
+            return 0.0
+        received = needed * (1 - held) * count(outer) / self._devices
+        return (received / link.bandwidth + link.latency) * DEFAULT_BANDWIDTH
 
     def _moves(self, state: State) -> Iterator[tuple[str, State]]:
         dims, goal = state.dims, self._goal.dims
         taken = clashes(sum(dims, state.partial))
-        right = [len(common_prefix(have, want)) for have, want in zip(dims, goal)]
+        right = list(map(len, map(common_prefix, dims, goal)))
 
         def towards_goal(usable: set[Axis]) -> dict[int, Axes]:
             """The dimensions that are right so far, extended by as many of their next axes as are usable."""
@@ -147,13 +176,14 @@ class MoveSearch:
                     extended[d] = have + tuple(itertools.takewhile(usable.__contains__, goal[d][len(have) :]))
             return extended
 
-        if sliced := towards_goal({axis for axis in self._wanted if not axis.bit & taken}):
+        idle = [axis for axis in self._wanted if not axis.bit & taken]
+        if idle and (sliced := towards_goal(set(idle))):
             yield SLICE, state.edited(sliced)
             return
         pending = self._pending(state)
-        borrow = pending or any(axis.bit & taken and axis not in self._spare for axis in self._wanted)
-        free = tuple(axis for axis in (self._spare if borrow else self._wanted) if not axis.bit & taken)
-        for d, axes in self._placements(state, tuple(axis for axis in free if axis not in self._goal.partial)):
+        if pending or self._foreign & taken:
+            idle = [axis for axis in self._spare if not axis.bit & taken]
+        for d, axes in self._placements(state, _without(tuple(idle), self._goal.partial)) if idle else ():
             yield SLICE, state.edited({d: dims[d] + axes})
         if pending:
             if scattered := towards_goal(set(pending)):
@@ -164,11 +194,12 @@ class MoveSearch:
             return
 
         for d, have in enumerate(dims):
-            for cut in self._cuts(d, have, right[d]):
+            for cut in self._cuts(d, have, right[d]) if right[d] < len(have) else ():
                 kept, leaving = have[:cut], have[cut:]
-                yield GATHER, state.edited({d: kept})
-                if all(axis in self._goal.partial for axis in leaving):
-                    yield SCATTER, State(state.edited({d: kept}).dims, tuple(sorted(state.partial + leaving)))
+                if state.tiles // count(leaving) >= self._fewest_tiles:
+                    yield GATHER, (coarser := state.edited({d: kept}))
+                    if self._goal.partial and all(axis in self._goal.partial for axis in leaving):
+                        yield SCATTER, state_of(coarser.dims, tuple(sorted(state.partial + leaving)))
                 for e, other in enumerate(dims):
                     if e != d and right[e] < len(goal[e]) and self._room[e] % count(other + leaving) == 0:
                         yield EXCHANGE, state.edited({d: kept, e: other + leaving})
@@ -188,7 +219,7 @@ class MoveSearch:
         for run in by_mesh_axis(axes) if axes else ():
             idle_seen = set()
             for d, have in enumerate(state.dims):
-                room, (missing, rest) = self._room[d] // count(have), divmod(count(self._goal.dims[d]), count(have))
+                room, (missing, rest) = self._room[d] // count(have), divmod(self._goal_counts[d], count(have))
                 if not have and not self._goal.dims[d]:
                     if room in idle_seen:
                         continue
@@ -199,27 +230,28 @@ class MoveSearch:
 
     def _cuts(self, d: int, have: Axes, right: int) -> Iterator[int]:
         """Where a dimension's wrong suffix is worth cutting: not inside a run that the goal keeps together."""
-        wanted_count = count(self._goal.dims[d])
-        for cut in range(right, len(have)):
+        yield right
+        for cut in range(right + 1, len(have)):
             major, minor = have[cut - 1], have[cut]
             together = self._follows.get(major) is minor or (
                 major not in self._wanted and minor not in self._wanted and major.ref.name == minor.ref.name
             )
-            if cut == right or not together or len(have) <= 3 or count(have[:cut]) == wanted_count:
+            if not together or len(have) <= 3 or count(have[:cut]) == self._goal_counts[d]:
                 yield cut
 
     def _relabelled(self, state: State) -> State | None:
         """The layout with the same tile counts that agrees with the goal furthest."""
-        counts = [count(axes) for axes in state.dims]
-        dims = [dividing_prefix(want, n) for want, n in zip(self._goal.dims, counts)]
+        counts = list(map(count, state.dims))
+        dims = list(map(dividing_prefix, self._goal.dims, counts))
         if all(map(tuple.__eq__, dims, state.dims)):
             return None
         grid = self._wanted[0].grid.axes if self._wanted and self._wanted[0] not in self._spare else self._spare
-        placed = {axis for axes in (*dims, state.partial) for axis in axes}
-        own = [axis for axes in state.dims for axis in axes if axis in grid]
-        pool = [axis for axis in dict.fromkeys((*self._wanted, *own, *grid)) if axis not in placed]
+        placed, own = set(sum(dims, state.partial)), filter(grid.__contains__, sum(state.dims, ()))
+        pool = list(itertools.filterfalse(placed.__contains__, dict.fromkeys((*self._wanted, *own, *grid))))
         for d, n in enumerate(counts):
             rest, fillers = n // count(dims[d]), []
+            if rest == 1:
+                continue
             for axis in list(pool):
                 if rest % axis.size == 0:
                     rest //= axis.size
@@ -228,15 +260,15 @@ class MoveSearch:
             if rest > 1:
                 return None
             dims[d] += tuple(sorted(fillers, key=self._wanted.__contains__))  # those that move on go last
-        after = State(tuple(dims), state.partial)
+        after = State(tuple(dims), state.partial, state.tiles)
         return after if after != state and all(axis in grid for axis in state.partial) else None
 
     def _by_gathering(self) -> list[tuple[str, State]]:
         """The plan that always exists, though it may hold a larger tile."""
         start, goal = self._start, self._goal
         reduced = start.edited({}, self._pending(start))
-        common = State(tuple(map(common_prefix, start.dims, goal.dims)), reduced.partial)
-        stages = (REDUCE, reduced), (GATHER, common), (SLICE, State(goal.dims, reduced.partial)), (MASK, goal)
+        common = state_of(tuple(map(common_prefix, start.dims, goal.dims)), reduced.partial)
+        stages = (REDUCE, reduced), (GATHER, common), (SLICE, state_of(goal.dims, reduced.partial)), (MASK, goal)
         return [stage for stage, before in zip(stages, (start, *(s for _, s in stages))) if stage[1] != before]
 
 

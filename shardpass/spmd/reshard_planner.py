@@ -11,7 +11,7 @@ from typing import NamedTuple
 from shardpass.graph.types import Type
 from shardpass.placement.devices import Devices, coordinates
 from shardpass.placement.layout import Axes, Grid, Layout, Shape, count
-from shardpass.spmd.moves import MoveSearch, State, price_of
+from shardpass.spmd.moves import MoveSearch, State, price_of, state_of
 from shardpass.spmd.routing import in_groups, permute_price
 from shardpass.spmd.shift_planner import launch_length, plan_rounds
 from shardpass.target.target import Target
@@ -75,11 +75,16 @@ class ReshardPlanner:
     """`manual` always names the axes that a plan must leave alone."""
 
     def __init__(self, devices: Devices, target: Target) -> None:
-        self._devices, self._target = devices, target
+        self.devices, self._target = devices, target
         self._plans: dict[tuple[object, ...], Plan] = {}
         self._prices: dict[tuple[object, ...], float] = {}
         self._searched: dict[tuple[object, ...], _Moves] = {}
         self._routes: dict[tuple[object, ...], Routes] = {}
+
+    @property
+    def entries(self) -> int:
+        """How much it remembers."""
+        return len(self._plans) + len(self._prices) + len(self._searched) + len(self._routes)
 
     def routes(self, type: Type, source: Layout, wanted: frozenset[Layout], manual: Axes = ()) -> Routes:
         """The cheapest found way to have a value in all of the wanted layouts, each made from one at hand."""
@@ -167,7 +172,7 @@ class ReshardPlanner:
         """The same placement in the axes of another grid, if that has them: device orders may differ only in part."""
         twins = {}
         for axis in (*layout.axes, *layout.partial):
-            own = coordinates((axis,), self._devices.size)
+            own = coordinates((axis,), self.devices.size)
             twin = next((other for other in grid.axes if coordinates((other,), len(own)) == own), None)
             if twin is None:
                 return None
@@ -218,7 +223,7 @@ class ReshardPlanner:
 
         Problems share a search if they differ only in the order of dimensions, in idle ones, or a little in size.
         """
-        size = self._devices.size
+        size = self.devices.size
         ends = list(zip(source.dims, target.dims, range(type.rank)))
         busy = sorted([end for end in ends if end[0] or end[1]])
         if source.partial and len(busy) < len(ends):  # a sum may be scattered over any dimension
@@ -231,9 +236,9 @@ class ReshardPlanner:
         key = old, source.partial, new, target.partial, room, manual, rough_size, prices
         found = self._searched.get(key)
         if found is None:
-            start = State(old, source.partial)
-            spare = self._devices.free_axes(manual, source.axes + source.partial + target.axes)
-            moves = MoveSearch(start, State(new, target.partial), room, spare).run(rough_size, prices)
+            start = state_of(old, source.partial)
+            spare = self.devices.free_axes(manual, source.axes + source.partial + target.axes)
+            moves = MoveSearch(start, state_of(new, target.partial), room, spare).run(rough_size, prices)
             found = self._searched[key] = _Moves(start, moves, prices)
         return order, found
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from types import MappingProxyType
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from shardpass.placement.devices import by_mesh_axis, first_group, groups
-from shardpass.placement.layout import Axes, count
+from shardpass.placement.layout import Axes, Grid, count
 from shardpass.target.capabilities import EVERYTHING, Capabilities
 from shardpass.target.machine import Machine
 from shardpass.target.network import Rate, received
@@ -68,6 +68,11 @@ class Target:
     def __post_init__(self) -> None:
         object.__setattr__(self, "links", MappingProxyType(dict(self.links)))
 
+    @cached_property
+    def likeness(self) -> Hashable:
+        """Equal for targets that say the same."""
+        return _frozen(self)
+
     def has(self, what: str) -> bool:
         """Whether the back end itself runs a kind of collective, or has `dynamic_offsets`."""
         return self.capabilities.dynamic_offsets if what == "dynamic_offsets" else what in self.capabilities.collectives
@@ -101,10 +106,7 @@ class Target:
         if not crossed:
             return [machine.network.rate(kind, (0, 1), 2)]
         grid, scale = crossed[0].grid, received(kind, 1, count(axes)) / received(kind, 1, count(crossed))
-        # Where all sizes are powers of two and the order is the natural one, every group lies alike.
-        sizes = (len(grid.order), *(level.devices or 1 for level in machine.network.levels))
-        alike = grid.natural and all(size.bit_count() == 1 for size in sizes)
-        sample = [first_group(crossed)] if alike else groups(crossed)
+        sample = [first_group(crossed)] if self._is_regular(grid) else groups(crossed)
         rates = (machine.network.rate(kind, group, len(grid.order)) for group in sample)
         return [Rate(launch, per_byte * scale) for launch, per_byte in rates]
 
@@ -165,4 +167,23 @@ class Target:
         """A lower bound on the price of receiving this much, over whichever axes."""
         if not self.links and not self.machine:
             return received + DEFAULT_LAUNCH_BYTES
-        return min(received / link.bandwidth + link.latency for link in self._every_link) * DEFAULT_BANDWIDTH
+        return min([received / link.bandwidth + link.latency for link in self._every_link]) * DEFAULT_BANDWIDTH
+
+    def between_hosts(self, axes: Axes) -> tuple[Axes, Link] | None:
+        """Those of the axes that leave a host, and the link that they take; None unless that is simple to say."""
+        levels = self.machine.network.levels if self.machine and not self.links else ()
+        if len(levels) < 2 or levels[-1].torus or not axes or not self._is_regular(axes[0].grid):
+            return None
+        outer = tuple(axis for axis in axes if axis.stride >= (levels[-2].devices or 1))
+        return (outer, Link(levels[-1].bandwidth, levels[-1].latency)) if outer else None
+
+    def _is_regular(self, grid: Grid) -> bool:
+        """Where all sizes are powers of two and the order is the natural one, every group lies alike."""
+        levels = self.machine.network.levels if self.machine else ()
+        return grid.natural and all(n.bit_count() == 1 for n in (len(grid.order), *(v.devices or 1 for v in levels)))
+
+
+def _frozen(value: Any) -> Hashable:
+    if isinstance(value, Target | Machine):
+        return tuple(_frozen(getattr(value, each.name)) for each in fields(value) if each.init)
+    return tuple(value.items()) if isinstance(value, Mapping) else value

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from operator import attrgetter
 
 from shardpass.errors import Position, Remark
-from shardpass.graph.ops import CONTROL_FLOW, Block, Function
+from shardpass.graph.ops import CONTROL_FLOW, Block, Function, Value, type_of, walk
 from shardpass.mlir.locations import position_of
 from shardpass.placement.devices import Devices
 from shardpass.spmd.accounting import crossed_axes, memory_profile
@@ -18,6 +20,7 @@ from shardpass.timing.timeline import Simulator, Span, Timeline
 # A share of the step. A value that lives this long is kept for a later phase, as activations are for gradients.
 _KEPT_SHARE = 0.1
 _LARGEST = 10  # values that are listed
+_own_fields = attrgetter("name", "attrs", "loc", "manual", "traffic")
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,16 +72,28 @@ class Estimate:
 
 
 class Step:
-    """The simulation of a function, as the target's back end would run it as it stands."""
+    """The simulation of a function, as the target's back end would run it as it stands.
+
+    `sequels` has what a rehearsal made of it, by the way of improving: a step, with the savings that led there.
+    """
 
     def __init__(self, function: Function, target: Target, devices: Devices, reach: float | None = None) -> None:
         reach = default_reach(target) if reach is None else reach
         self.function, self.target, self.devices = function, target, devices
         self._simulator = Simulator(target, devices, reach)
         self.timeline = self._simulator.run(function.body)
-        self.memory = function_memory(function, self.timeline)
         self.argument_bytes = sum(value.type.bytes for value in function.body.arguments)
-        self.seconds, self.peak_bytes = self.timeline.seconds, self.argument_bytes + self.memory.peak
+        self.seconds = self.timeline.seconds
+        self.sequels: dict[Hashable, tuple[Step, list[Saving]]] = {}
+
+    @cached_property
+    def memory(self) -> Memory:
+        """Most trials lose by their time, and are never asked for this."""
+        return function_memory(self.function, self.timeline)
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.argument_bytes + self.memory.peak
 
     def estimate(self) -> Estimate:
         seconds, by_axis = defaultdict[str, float](float), defaultdict[str, float](float)
@@ -128,24 +143,40 @@ class Step:
 
 
 class Steps:
-    """The latest simulation of each function, which serves again for as long as no pass changes that function."""
+    """The latest simulation of each function, which serves again for as long as no pass changes that function.
 
-    def __init__(self) -> None:
+    A `rehearsed` step serves once, for a function of the same code. That function then takes the step's body.
+    """
+
+    def __init__(self, rehearsed: Iterable[Step] = ()) -> None:
         self._latest: dict[str, tuple[Step, list[object]]] = {}
+        self._rehearsed = {step.function.name: step for step in rehearsed}
 
     def of(self, function: Function, target: Target, devices: Devices) -> Step:
         step, wiring = self._latest.get(function.name, (None, None))
-        if step and step.function is function and step.target == target and wiring == _wiring(function.body):
+        if step and step.function.body is function.body and step.target == target and wiring == _wiring(function.body):
             return step
+        step = self._rehearsed.get(function.name)
+        if step and step.target == target and same_code(step.function.body, function.body):
+            function.body = step.function.body
+            return self.keep(self._rehearsed.pop(function.name))
         return self.keep(Step(function, target, devices))
 
     def keep(self, step: Step) -> Step:
         self._latest[step.function.name] = step, _wiring(step.function.body)
         return step
 
-    def peak_bytes(self, function: Function, target: Target, devices: Devices) -> int:
-        """Without a machine, nothing is known of fusion or the order of ops, so every value counts as written."""
-        return self.of(function, target, devices).peak_bytes if target.machine else max(memory_profile(function.body))
+    def excess(self, function: Function, target: Target, devices: Devices, budget: int) -> int:
+        """By how many bytes the peak is above the budget.
+
+        Without a machine, nothing is known of fusion or the order of ops, so every value counts as written.
+        """
+        if target.machine is None:
+            return max(0, max(memory_profile(function.body)) - budget)
+        made = (value.type.bytes for op in walk(function.body) for value in op.results)
+        if sum(made) + sum(value.type.bytes for value in function.body.arguments) <= budget:
+            return 0
+        return max(0, self.of(function, target, devices).peak_bytes - budget)
 
 
 def _wiring(block: Block) -> list[object]:
@@ -156,6 +187,28 @@ def _wiring(block: Block) -> list[object]:
         if op.name in CONTROL_FLOW:
             found += map(_wiring, op.regions)
     return found
+
+
+def same_code(one: Block, other: Block) -> bool:
+    """Whether the blocks differ only in the identity of their ops and values."""
+    twins: dict[Value, Value] = {}
+    return _wired_alike(one, other, twins) and [*map(type_of, twins)] == [*map(type_of, twins.values())]
+
+
+def _wired_alike(one: Block, other: Block, twins: dict[Value, Value]) -> bool:
+    """`twins` gets, for each value of the one, the value of the other that stands in its place."""
+    if len(one.ops) != len(other.ops) or len(one.arguments) != len(other.arguments):
+        return False
+    twins.update(zip(one.arguments, other.arguments))
+    for op, twin in zip(one.ops, other.ops):
+        if _own_fields(op) != _own_fields(twin) or [*map(twins.get, op.operands)] != [*twin.operands]:
+            return False
+        if len(op.results) != len(twin.results) or len(op.regions) != len(twin.regions):
+            return False
+        if op.regions != twin.regions and not all(_wired_alike(*pair, twins) for pair in zip(op.regions, twin.regions)):
+            return False
+        twins.update(zip(op.results, twin.results))
+    return [*map(twins.get, one.results)] == other.results
 
 
 def default_reach(target: Target) -> float:
@@ -177,8 +230,9 @@ def over_budget(
     if budget is None and target.machine:
         budget = target.machine.memory_bytes
         limit = f"the {budget:,} that a device of {target.name} has"
-    if budget is None or (peak := steps.peak_bytes(function, target, devices)) <= budget:
+    if budget is None or not (excess := steps.excess(function, target, devices, budget)):
         return None
+    peak = budget + excess
     arguments = sum(value.type.bytes for value in function.body.arguments)
     message = (
         f"a device holds about {peak:,} bytes at the peak, {arguments:,} of them arguments, which is above {limit}"

@@ -39,7 +39,9 @@ class Memory:
 
     def __init__(self, timeline: Timeline, homes: Mapping[int, Value] = {}, writable: Collection[Value] = ()) -> None:
         self.timeline, spans, block = timeline, timeline.spans, timeline.block
-        self._lasts = _last_reads(timeline)
+        # For each span, the last to be launched while it runs.
+        self._ends = [_end_of(spans, number) if span.on_network else number for number, span in enumerate(spans)]
+        self._lasts = _last_reads(timeline, self._ends)
         self._held = {value: Buffer(value, None, 0, 0, True, value in writable) for value in block.arguments}
         for value, argument in self._held.items():
             argument.last = self._lasts.get(value, 0)
@@ -54,8 +56,8 @@ class Memory:
         self.buffers = [buffer for buffer in dict.fromkeys(self._held.values()) if not buffer.lent]
         changes = [0] * (len(spans) + 2)
         for buffer in self.buffers:
-            changes[buffer.first] += buffer.bytes
-            changes[buffer.last + 1] -= buffer.bytes
+            changes[buffer.first] += (size := buffer.value.type.bytes)
+            changes[buffer.last + 1] -= size
         self.profile = list(accumulate(changes[:-1]))
         for number, inner in self.inner.items():
             self.profile[number] += inner.peak
@@ -76,7 +78,7 @@ class Memory:
             buffer = self._held.get(source) if source else None
             if task.kind == "view" and not buffer:
                 continue
-            dies = buffer and buffer.writable and buffer not in taken and buffer.last <= self._ends(number, span)
+            dies = buffer and buffer.writable and buffer not in taken and buffer.last <= self._ends[number]
             if buffer and (task.kind == "view" or dies):
                 buffer.last = max(buffer.last, last)
                 taken.add(buffer)
@@ -86,9 +88,6 @@ class Memory:
         if span.inner:
             carried = span.inner[-1].block.arguments if op.name == WHILE else []
             self.inner[number] = Memory(span.inner[-1], dict(enumerate(carried)), set(carried))
-
-    def _ends(self, number: int, span: Span) -> int:
-        return _end_of(self.timeline, number) if span.on_network else number
 
     def _move_home(self, buffer: Buffer, home: Buffer) -> None:
         """A result is made in its home if that is free by then. Otherwise it is copied there once it is."""
@@ -107,18 +106,19 @@ def function_memory(function: Function, timeline: Timeline) -> Memory:
     return Memory(timeline, homes, set(homes.values()))
 
 
-def _end_of(timeline: Timeline, number: int) -> int:
-    """The last span to be launched while a collective runs."""
-    spans, end = timeline.spans, timeline.spans[number].end
-    later = (i for i in range(number + 1, len(spans)) if not spans[i].on_network and spans[i].start >= end)
-    return next(later, len(spans)) - 1
+def _end_of(spans: list[Span], collective: int) -> int:
+    end = spans[collective].end
+    for number in range(collective + 1, len(spans)):
+        if spans[number].start >= end and not spans[number].on_network:
+            return number - 1
+    return len(spans) - 1
 
 
-def _last_reads(timeline: Timeline) -> dict[Value, int]:
+def _last_reads(timeline: Timeline, ends: list[int]) -> dict[Value, int]:
     lasts: dict[Value, int] = {}
-    for number, span in enumerate(timeline.spans):
-        until = _end_of(timeline, number) if span.on_network else number
+    for span, until in zip(timeline.spans, ends):
         for value in span.task.reads:
             if lasts.get(value, 0) < until:
                 lasts[value] = until
-    return lasts | dict.fromkeys(timeline.block.results, len(timeline.spans))
+    lasts.update(dict.fromkeys(timeline.block.results, len(timeline.spans)))
+    return lasts

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from typing import Literal, TypeAlias
 
 from shardpass.graph.ops import (
@@ -23,7 +24,10 @@ from shardpass.spmd.accounting import op_flops
 
 # A "view" launches nothing: its results are its operands' buffers, or constants.
 Kind: TypeAlias = Literal["product", "kernel", "collective", "control", "view"]
-Reads: TypeAlias = dict[Value, float]  # the bytes that are read of each stored value
+Reads: TypeAlias = dict[Value, float]  # the bytes that are read of each stored value; shared, so never changed
+# What it takes to compute a value: its reads; its depth, which counts the launches that cannot fuse on the way to it;
+# the reads at other positions than its own; and, if it is a stored value or only relabels one, whether it transposes.
+_Source: TypeAlias = tuple[Reads, int, frozenset[Value], bool | None]
 
 
 def _stablehlo(names: str) -> frozenset[str]:
@@ -46,6 +50,7 @@ _ROOTS = UPDATES | _stablehlo("reduce reduce_window")
 _MAX_READS, _MAX_USERS = 48, 8
 _MAX_SWEEPS = 2.5  # passes over a value. XLA recomputes one difference for the next, but stores a wider stencil.
 _NOTHING = frozenset[Value]()
+_NO_READS: Reads = {}
 _LEADING = {"all_gather": "all_gather_dim", "reduce_scatter": "scatter_dimension", "all_to_all": "split_dimension"}
 
 
@@ -69,148 +74,165 @@ def tasks_of(block: Block, fusion: bool = True) -> list[Task]:
     return _Fuser(block, fusion).tasks
 
 
+class _Sources(dict[Value, _Source]):
+    def __missing__(self, outside: Value) -> _Source:
+        return {outside: outside.type.bytes}, 0, _NOTHING, False
+
+
 class _Fuser:
     def __init__(self, block: Block, fusion: bool) -> None:
         self.tasks: list[Task] = []
         self._fusion = fusion
-        self._users: dict[Value, list[Op]] = defaultdict(list)
+        self._users: dict[Value, dict[Op, Collection[Op]]] = {}  # each with the kernels that would compute it
         self._returned = set(block.results)
-        self._inline: dict[Value, Reads] = {}  # what it takes to compute each value that is not stored
-        self._bare: dict[Value, bool] = {}  # those that only relabel a stored one, and whether they transpose it
-        self._shifted: dict[Value, frozenset[Value]] = {}  # of its reads, those at other positions than its own
-        self._products: set[Value] = set()
-        self._depths: dict[Value, int] = {}
-        self._siblings: dict[tuple[int, int], set[Value]] = {}
-        self._stored = set(block.results)  # those that some user cannot compute itself
         self._sliced: dict[Value, int] = defaultdict(int)  # how many elements the slices of each value have
+        self._again: dict[Value, int] = {}  # those that need not be stored, and how many more times they are made then
+        self._sources = _Sources()
+        self._products: set[Value] = set()
+        self._siblings: dict[tuple[int, int], set[Value]] = defaultdict(set)
+        self._note_uses(block)
         for op in block.ops:
-            self._note_uses(op)
-        self._kernels = self._kernels_by_value(block)
-        for op in block.ops:
-            self._add(op)
+            if op.name in _FUSIBLE and len(op.results) == 1:
+                self._add_fusible(op)
+            else:
+                self._add(op)
 
-    def _note_uses(self, op: Op) -> None:
-        read = uses(op)
-        for value in read:
-            self._users[value].append(op)
-        if op.name in _SLICES:
+    def _note_uses(self, block: Block) -> None:
+        """Follows each value to the kernels that would compute it, if nothing were stored that need not be."""
+        users, stored = self._users, set(block.results)  # some user cannot compute these itself
+        for op in reversed(block.ops):
+            name, read = op.name, op.operands
+            kernels: Collection[Op] = (op,)
+            if name in _FUSIBLE and len(op.results) == 1:
+                if (own := users.get(value := op.results[0])) and value not in stored and self._fusion:
+                    if len(own) == 1:
+                        (kernels,), self._again[value] = own.values(), 0
+                    else:
+                        kernels = _some_of(reversed(own.values()))
+                        self._again[value] = min(len(kernels), len(own)) - 1
+                if name in _SLICES:
+                    for each in read:
+                        self._sliced[each] += value.type.size
+            elif name in UPDATES:
+                stored.add(read[0])
+            elif name not in _ROOTS:
+                stored.update(read := uses(op))
             for value in read:
-                self._sliced[value] += op.result.type.size
-        if op.name in UPDATES:
-            self._stored.add(read[0])
-        elif op.name not in _ROOTS and not _is_fusible(op):
-            self._stored.update(read)
+                if value in users:
+                    users[value][op] = kernels
+                else:
+                    users[value] = {op: kernels}
 
-    def _kernels_by_value(self, block: Block) -> dict[Value, set[Op]]:
-        """The kernels that would each compute a value, if nothing were stored that need not be."""
-        kernels: dict[Value, set[Op]] = {}
-        for op in reversed(block.ops) if self._fusion else ():
-            if _is_fusible(op) and (value := op.results[0]) not in self._stored and value in self._users:
-                found = kernels[value] = set()
-                for user in self._users[value]:
-                    if len(found) < _MAX_USERS:
-                        found.update(kernels.get(user.results[0], (user,)))
-        return kernels
-
-    def _reads(self, op: Op) -> tuple[Reads, int]:
-        """With the greatest depth of an operand: the count of launches that cannot fuse on the way to it."""
-        reads: Reads = {}
-        depth, share = 0, 1.0
-        if op.name in _SLICES:  # of its first operand
-            share = min(op.result.type.size / (op.operands[0].type.size or 1), 1.0)
-        for value in uses(op):
-            if self._depths.get(value, 0) > depth:
-                depth = self._depths[value]
-            inline = self._inline.get(value)
-            if inline and not reads and share == 1:
-                reads.update(inline)
-                continue
-            for source, size in ((value, value.type.bytes),) if inline is None else inline.items():
-                total, whole = reads.get(source, 0.0) + size * share, source.type.bytes
-                reads[source] = total if total <= whole else whole
-            share = 1.0
-        return reads, depth
+    def _joined(self, values: Sequence[Value], share: float = 1.0) -> _Source:
+        """What it takes to compute a `share` of the first value, and all of the others."""
+        reads, depth, shifted = _NO_READS, 0, _NOTHING
+        for value in values:
+            more, deep, moved, _ = self._sources[value]
+            if deep > depth:
+                depth = deep
+            if share < 1:
+                more, share = {source: size * share for source, size in more.items()}, 1.0
+            if not reads:
+                reads, shifted = more, moved
+            elif more:
+                reads = reads.copy()
+                for source, size in more.items():
+                    reads[source] = min(reads[source] + size, source.type.bytes) if source in reads else size
+                if moved:
+                    shifted = shifted | moved if shifted else moved
+        return reads, depth, shifted, None
 
     def _add(self, op: Op) -> None:
-        (reads, depth), fusible = self._reads(op), _is_fusible(op)
-        for value in op.results:
-            self._depths[value] = depth + (not fusible)
-        if fusible:
-            self._add_fusible(op, reads, depth)
-        elif op.name == BARRIER:
-            self._view(op, reads, dict(zip(op.results, op.operands)))
-        elif op.name in CONTROL_FLOW:
-            self.tasks.append(Task("control", op, reads))
-        elif op.name in COLLECTIVES:
-            self.tasks.append(task := Task("collective", op, reads, self._reordering(op)))
-            if op.name == "stablehlo.all_reduce":
+        name, (reads, depth, _, _) = op.name, self._joined(uses(op))
+        if name == BARRIER:
+            task = self._view(op, reads, dict(zip(op.results, op.operands)))
+        elif name in CONTROL_FLOW:
+            task = Task("control", op, reads)
+        elif name in COLLECTIVES:
+            task = Task("collective", op, reads, self._reordering(op))
+            if name == "stablehlo.all_reduce":
                 task.shares = dict(zip(op.results, op.operands))
-        elif op.name in UPDATES:
-            update = op.operands[1 if op.name.endswith("slice") else -1].type.bytes
-            reads[op.operands[0]] = 0.0 if op.name.endswith("slice") else update
-            self.tasks.append(task := Task("kernel", op, reads, sum(reads.values()) + update))
+        elif name in UPDATES:
+            update = op.operands[1 if name.endswith("slice") else -1].type.bytes
+            reads = reads | {op.operands[0]: 0.0 if name.endswith("slice") else update}
+            task = Task("kernel", op, reads, sum(reads.values()) + update)
             task.shares = dict(zip(op.results, op.operands))
         else:
-            touched = (sum(reads.values()) + sum(value.type.bytes for value in op.results)) * _passes(op)
-            self.tasks.append(Task("product" if op.name in PRODUCTS else "kernel", op, reads, touched, op_flops(op)))
-            if op.name in PRODUCTS:
+            touched = (sum(reads.values()) + sum([value.type.bytes for value in op.results])) * _passes(op)
+            task = Task("product" if name in PRODUCTS else "kernel", op, reads, touched, op_flops(op))
+            if name in PRODUCTS:
                 self._products.update(op.results)
+        self._launch(task, depth + 1)
 
-    def _add_fusible(self, op: Op, reads: Reads, depth: int) -> None:
-        value, shifted = op.results[0], _NOTHING
-        if op.name not in ELEMENTWISE and op.name not in _RELABELLINGS:
-            shifted = frozenset(reads)
+    def _add_fusible(self, op: Op) -> None:
+        name, operands, value = op.name, op.operands, op.results[0]
+        if name in _SLICES:
+            reads, depth, shifted, transposes = self._joined(operands, value.type.size / (operands[0].type.size or 1))
         else:
-            for each in op.operands:
-                if each in self._inline and self._shifted[each]:
-                    shifted = shifted | self._shifted[each] if shifted else self._shifted[each]
-        self._shifted[value] = shifted
-        relabels = op.name in _RELABELLINGS or op.name == _TRANSPOSE
-        if relabels and (op.operands[0] in self._bare or op.operands[0] not in self._inline):
-            self._bare[value] = op.name == _TRANSPOSE or self._bare.get(op.operands[0], False)
-        if value in self._kernels and len(reads) <= _MAX_READS and not (value in self._sliced and self._is_swept(op)):
-            users = self._users[value]
-            again = min(len(self._kernels[value]), len(set(users))) - 1 if len(users) > 1 else 0
-            if not again or again * sum(reads.values()) <= (again + 2) * value.type.bytes or value in self._bare:
-                self._inline[value] = reads
-                return
-        transposes = self._bare.pop(value, None)
-        if op.name in _GIVEN:
-            self._view(op, reads, {})
+            reads, depth, shifted, transposes = (
+                self._sources[operands[0]] if len(operands) == 1 else self._joined(operands)
+            )
+        if name in ELEMENTWISE:
+            transposes = None
+        elif name not in _RELABELLINGS:
+            shifted, transposes = frozenset(reads), True if name == _TRANSPOSE and transposes is not None else None
+        again = self._again.get(value)
+        if (
+            again is not None
+            and len(reads) <= _MAX_READS
+            and not (value in self._sliced and self._is_swept(op, shifted))
+            and (not again or transposes is not None or again * sum(reads.values()) <= (again + 2) * value.type.bytes)
+        ):
+            self._sources[value] = reads, depth, shifted, transposes
+        elif name in _GIVEN:
+            self._launch(self._view(op, reads, {}), depth)
         elif transposes is not None and (not transposes or self._beside_products(value, *reads)):
-            self._view(op, reads, dict.fromkeys(op.results, *reads))
+            self._launch(self._view(op, reads, dict.fromkeys(op.results, *reads)), depth)
         else:
-            self._kernel(op, reads, depth)
+            self._launch(self._kernel(op, reads, depth, shifted), depth)
 
-    def _is_swept(self, op: Op) -> bool:
+    def _launch(self, task: Task, depth: int) -> None:
+        self.tasks.append(task)
+        for value in task.op.results:
+            self._sources[value] = {value: value.type.bytes}, depth, _NOTHING, False
+
+    def _is_swept(self, op: Op, shifted: frozenset[Value]) -> bool:
         """Whether one step of a stencil makes what the next reads several times over. Fusing those would multiply."""
         size = op.result.type.size
         if op.name not in ELEMENTWISE or self._sliced[op.result] <= _MAX_SWEEPS * size:
             return False
-        return any(each.type.size >= size / 2 for each in self._shifted[op.result])
+        return any(each.type.size >= size / 2 for each in shifted)
 
     def _beside_products(self, transposed: Value, source: Value) -> bool:
         """A product reads and writes its matrices in either order."""
         users = self._users.get(transposed, ())
         return source in self._products or (transposed not in self._returned and all(u.name in PRODUCTS for u in users))
 
-    def _view(self, op: Op, reads: Reads, shares: dict[Value, Value]) -> None:
-        self.tasks.append(task := Task("view", op, reads))
+    def _view(self, op: Op, reads: Reads, shares: dict[Value, Value]) -> Task:
+        task = Task("view", op, reads)
         task.shares = shares
-        self._products.update(result for result, source in shares.items() if source in self._products)
+        for result, source in shares.items():
+            if source in self._products:
+                self._products.add(result)
+        return task
 
-    def _kernel(self, op: Op, reads: Reads, depth: int) -> None:
+    def _kernel(self, op: Op, reads: Reads, depth: int, shifted: frozenset[Value]) -> Task:
         """Loops of one length that meet at a buffer, with nothing but loops between them, become one."""
-        value = op.result
-        seen = self._siblings.setdefault((depth, value.type.size), set()) if self._fusion else set()
-        large = {source for source in reads if source.type.size == value.type.size}
-        fresh = sum(size for source, size in reads.items() if source not in seen)
-        self.tasks.append(task := Task("kernel", op, reads, fresh + value.type.bytes))
-        task.joined = not seen.isdisjoint(large)
-        seen.update(large, op.results)
-        task.shifted = self._shifted[value]
-        if alike := [source for source in reads if source.type is value.type and source not in task.shifted]:
-            task.shares = {value: alike[0]}
+        value = op.results[0]
+        type, task = value.type, Task("kernel", op, reads, value.type.bytes)
+        seen = self._siblings[depth, type.size] if self._fusion else set()
+        for source, size in reads.items():
+            if source in seen:
+                task.joined = True
+            else:
+                task.touched += size
+                if source.type.size == type.size:
+                    seen.add(source)
+            if source.type is type and not task.shares and source not in shifted:
+                task.shares = {value: source}
+        seen.add(value)
+        task.shifted = shifted
+        return task
 
     def _reordering(self, op: Op) -> float:
         """A library's collectives cut and join buffers along their first dimension, so any other takes a copy.
@@ -228,8 +250,13 @@ class _Fuser:
         return 0.0 if operand in self._products else 2.0 * max(operand.type.bytes, result.type.bytes)
 
 
-def _is_fusible(op: Op) -> bool:
-    return op.name in _FUSIBLE and len(op.results) == 1
+def _some_of(groups: Iterable[Collection[Op]]) -> set[Op]:
+    """Their union, until that is large enough for a value to be stored."""
+    found: set[Op] = set()
+    for group in groups:
+        if len(found) < _MAX_USERS:
+            found.update(group)
+    return found
 
 
 def _passes(op: Op) -> float:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import bisect
-import heapq
 import math
-from dataclasses import dataclass, field
+from collections import deque
+from dataclasses import dataclass
+from heapq import heappop, heappush
 
 from shardpass.graph.constants import trip_count
 from shardpass.graph.ops import WHILE, Block, Op, Value, is_pure
@@ -15,29 +16,26 @@ from shardpass.target.target import Target
 from shardpass.timing.tasks import Task, tasks_of
 
 
-@dataclass(slots=True, eq=False)
 class Span:
     """A task in time. Kernels wait `exposed` seconds for a collective.
 
     Control flow has the timelines that make up one of its `trips`: a loop's two, or that of the longest branch.
+    The spans `after` it wait for it. It waits for `missing` launches, and until those so far have ended, at `ready`.
     """
 
-    task: Task
-    seconds: float
-    start: float = 0.0
-    exposed: float = 0.0
-    inner: tuple[Timeline, ...] = ()
-    trips: int = 1
-    before: list[Span] = field(default_factory=list)
-    after: list[Span] = field(default_factory=list)
+    __slots__ = (
+        *("after", "end", "exposed", "inner", "latest", "missing", "number"),
+        *("on_network", "place", "ready", "seconds", "start", "task", "trips"),
+    )
+    number: int  # in the order of the ops
+    place: float  # when it would start if collectives took no time
+    latest: float  # when it must start, so that those after it have the time
 
-    @property
-    def end(self) -> float:
-        return self.start + self.seconds
-
-    @property
-    def on_network(self) -> bool:
-        return self.task.kind == "collective"
+    def __init__(self, task: Task, seconds: float, inner: tuple[Timeline, ...] = (), trips: int = 1) -> None:
+        self.task, self.seconds, self.on_network = task, seconds, task.kind == "collective"
+        self.inner, self.trips, self.missing = inner, trips, 0
+        self.start = self.end = self.exposed = self.ready = 0.0
+        self.after: list[Span] = []
 
 
 @dataclass(slots=True)
@@ -50,7 +48,8 @@ class Timeline:
 
     @property
     def exposed(self) -> float:
-        return sum(span.exposed + span.trips * sum(each.exposed for each in span.inner) for span in self.spans)
+        waits = (span for span in self.spans if span.exposed or span.inner)
+        return sum(span.exposed + span.trips * sum(each.exposed for each in span.inner) for span in waits)
 
 
 class Simulator:
@@ -72,15 +71,12 @@ class Simulator:
         else:
             for span in spans:
                 clocks.launch(span)
-        clocks.wait_for(spans)
+        clocks.wait_until(clocks.network)
         return Timeline(block, clocks.launched, clocks.compute)
-
-    def seconds(self, block: Block) -> float:
-        return self.run(block).seconds
 
     def collective_seconds(self, op: Op) -> float:
         axes = crossed_axes(op, self.devices.grids[0])
-        return self.target.seconds(op.name.partition(".")[2], sum(value.type.bytes for value in op.operands), axes)
+        return self.target.seconds(op.name.partition(".")[2], sum([value.type.bytes for value in op.operands]), axes)
 
     def _span(self, task: Task) -> Span:
         op, machine = task.op, self.machine
@@ -91,7 +87,7 @@ class Simulator:
         if task.kind == "control":
             inner, trips = [self.run(region) for region in op.regions], trip_count(op) if op.name == WHILE else 1
             inner = inner if op.name == WHILE else [max(inner, key=lambda timeline: timeline.seconds)]
-            return Span(task, trips * sum(each.seconds for each in inner), inner=tuple(inner), trips=trips)
+            return Span(task, trips * sum(each.seconds for each in inner), tuple(inner), trips)
         element = op.operands[0].type.element if task.flops else ""
         launch = 0.0 if task.joined else machine.kernel_launch
         return Span(task, launch + machine.roofline(task.touched, task.flops, element))
@@ -102,13 +98,17 @@ def _link(spans: list[Span]) -> None:
     makers: dict[Value, Span] = {}
     effect: Span | None = None
     for span in spans:
-        before = [makers[value] for value in span.task.reads if value in makers]
-        if span.task.kind != "view" and not is_pure(span.task.op):
-            before, effect = [*before, *filter(None, [effect])], span
-        span.before = list(dict.fromkeys(before))
-        for each in span.before:
-            each.after.append(span)
-        for value in span.task.op.results:
+        task = span.task
+        for value in task.reads:
+            if value in makers:
+                makers[value].after.append(span)
+                span.missing += 1
+        if task.kind != "view" and not is_pure(task.op):
+            if effect:
+                effect.after.append(span)
+                span.missing += 1
+            effect = span
+        for value in task.op.results:
             makers[value] = span
 
 
@@ -118,45 +118,59 @@ class _Clocks:
     def __init__(self, overlap: bool) -> None:
         self.overlap, self.compute, self.network = overlap, 0.0, 0.0
         self.launched: list[Span] = []
-        self._queue: list[Span] = []  # collectives that may still be running
+        self._queue: deque[Span] = deque()  # collectives that may still be running
 
-    def launch(self, span: Span) -> None:
-        self.wait_for(span.before)
+    def launch(self, span: Span) -> list[Span]:
+        """Gives the spans that waited for no other launch."""
+        if span.ready > self.compute:
+            self.wait_until(span.ready)
         self.launched.append(span)
         if span.on_network:
             span.start = max(self.compute, self.network)
-            self.network = span.end
+            self.network = span.end = span.start + span.seconds
             self._queue.append(span)
             if not self.overlap:
-                self.wait_for([span])
+                self.wait_until(span.end)
         else:
             span.start = self.compute
-            self.compute += span.seconds
+            self.compute = span.end = span.start + span.seconds
+        freed = []
+        for each in span.after:
+            each.missing -= 1
+            if each.ready < span.end:
+                each.ready = span.end
+            if not each.missing:
+                freed.append(each)
+        span.missing = -1
+        return freed
 
-    def wait_for(self, spans: list[Span]) -> None:
+    def wait_until(self, until: float) -> None:
         """The wait is laid to the collectives that run during it."""
-        until = max([span.start + span.seconds for span in spans], default=0.0)
         if until > self.compute:
-            for span in self._queue:
+            while self._queue and (span := self._queue[0]).start < until:
                 span.exposed += max(0.0, min(span.end, until) - max(span.start, self.compute))
+                if span.end > until:
+                    break
+                self._queue.popleft()
             self.compute = until
-            self._queue = [span for span in self._queue if span.end > until]
 
 
-def _urgencies(spans: list[Span]) -> tuple[dict[Span, float], dict[Span, float]]:
-    """When each task would start if collectives took no time; and when, so that those after it have the time."""
-    places, clock = {}, 0.0
-    for span in spans:
-        places[span] = clock
-        clock += 0.0 if span.on_network else span.seconds
-    latest: dict[Span, float] = {}
-    starts = list(places.values())
+def _find_urgencies(spans: list[Span]) -> None:
+    clock = 0.0
+    for number, span in enumerate(spans):
+        span.number, span.place = number, clock
+        if not span.on_network:
+            clock += span.seconds
+    places = [span.place for span in spans]
     for span in reversed(spans):
-        due = min([latest[each] for each in span.after], default=clock)
-        latest[span] = min(places[span], due - span.seconds)
-        if span.on_network and latest[span] > 0:  # a kernel cannot be interrupted, so it must be launched before that
-            latest[span] = starts[bisect.bisect(starts, latest[span]) - 1]
-    return places, latest
+        due = clock
+        for each in span.after:
+            if each.latest < due:
+                due = each.latest
+        latest = due - span.seconds if due - span.seconds < span.place else span.place
+        if span.on_network and latest > 0:  # a kernel cannot be interrupted, so it must be launched before that
+            latest = places[bisect.bisect(places, latest) - 1]
+        span.latest = latest
 
 
 def _schedule(spans: list[Span], clocks: _Clocks, reach: float) -> None:
@@ -164,37 +178,31 @@ def _schedule(spans: list[Span], clocks: _Clocks, reach: float) -> None:
 
     While kernels would wait, the most urgent that need not runs in their place.
     """
-    places, latest = _urgencies(spans)
-    reach *= places[spans[-1]] + spans[-1].seconds
-    numbers = {span: number for number, span in enumerate(spans)}
-    missing = {span: len(span.before) for span in spans}
+    _find_urgencies(spans)
+    reach *= spans[-1].place + spans[-1].seconds
     # Tasks whose inputs are all launched: by the time that those end, and after that time by urgency.
-    coming = [(0.0, numbers[span], span) for span in spans if not span.before]
+    coming = [(0.0, span.number, span) for span in spans if not span.missing]
     kernels: list[tuple[float, int, Span]] = []
     collectives: list[tuple[float, int, Span]] = []
     first, now = 0, 0.0  # the earliest task in program order that is not launched
-    while len(clocks.launched) < len(spans):
-        now = max(now, clocks.compute)
+    while coming or kernels or collectives:
         while coming and coming[0][0] <= now:
-            _, number, span = heapq.heappop(coming)
-            heapq.heappush(collectives if span.on_network else kernels, (latest[span], number, span))
-        while missing[spans[first]] < 0:
+            span = heappop(coming)[2]
+            heappush(collectives if span.on_network else kernels, (span.latest, span.number, span))
+        while spans[first].missing < 0:
             first += 1
-        horizon = places[spans[first]] + reach
-        kernel = kernels[0][2] if kernels and (kernels[0][0] <= horizon or not coming) else None
-        collective = collectives[0][2] if collectives and (collectives[0][0] <= horizon or not coming) else None
+        horizon = spans[first].place + reach if coming else math.inf
+        kernel = kernels[0][2] if kernels and kernels[0][0] <= horizon else None
+        collective = collectives[0][2] if collectives and collectives[0][0] <= horizon else None
         if collective and kernel:  # it waits while it is not due, or the network is busy throughout the kernel
-            due = latest[collective] <= latest[kernel] + kernel.seconds
+            due = collective.latest <= kernel.latest + kernel.seconds
             collective = collective if due and clocks.network <= now + kernel.seconds else None
         elif collective and coming and coming[0][0] <= clocks.network and clocks.network > now:
             collective = None  # a more urgent one may be ready by the time that the network is
         if not collective and not kernel:
             now = coming[0][0]
             continue
-        span = heapq.heappop(collectives if collective else kernels)[2]
-        clocks.launch(span)
-        missing[span] = -1
-        for each in span.after:
-            missing[each] -= 1
-            if not missing[each]:
-                heapq.heappush(coming, (max(one.end for one in each.before), numbers[each], each))
+        for span in clocks.launch(heappop(collectives if collective else kernels)[2]):
+            heappush(coming, (span.ready, span.number, span))
+        if now < clocks.compute:
+            now = clocks.compute

@@ -16,6 +16,7 @@ from shardpass.mlir import compat, contexts
 from shardpass.mlir.source import Trusted, bytecode_of, read
 from shardpass.pjrt import abi, prepare
 from shardpass.pjrt.table import Table
+from shardpass.solve import memos
 
 SINE = b"""
 module {
@@ -152,10 +153,11 @@ def test_an_option_for_one_program_is_refused():
         prepare(SINE, options_for(4), mesh={"x": 4})
 
 
-def test_nothing_is_kept_from_one_program_to_the_next():
+def test_only_the_bounded_memos_are_kept_from_one_program_to_the_next():
     def blocks_after(sizes):
         for size in sizes:
             prepare(SINE.replace(b"512", b"%d" % (2 * size)), options)
+        memos._kept.clear()
         gc.collect()
         sys._clear_type_cache()  # it holds on to the names of attributes
         return sys.getallocatedblocks()
@@ -190,6 +192,19 @@ def test_an_extension_is_hidden_in_the_copy_alone(foreign_backend, cpu_plugin, m
 
 def test_importing_does_not_import_jax():
     subprocess.run([sys.executable, "-c", "import sys, shardpass.pjrt; assert 'jax' not in sys.modules"], check=True)
+
+
+def test_passes_are_shared_only_while_the_options_mean_the_same(tmp_path):
+    text = b"""func.func @main(%x: tensor<8xf32>) -> (tensor<8xf32> {mhlo.sharding = "{devices=[4]<=[4]}"}) {
+      return %x : tensor<8xf32> }"""
+
+    def has_id(**options):
+        return "partition_id" in str(read(prepare(text, options_for(4, arguments=[False]), **options).program))
+
+    assert has_id() and has_id(links={}) and not has_id(partition_id=False)
+    for stated in ("true", "false"):
+        (target := tmp_path / "mine.toml").write_text(f"version = 1\n[backend]\npartition_id = {stated}")
+        assert has_id(target=target) == (stated == "true")
 
 
 def test_a_recycled_context_leaves_the_output_as_it_is():

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import cast
 
 from shardpass.errors import ShardpassError
+from shardpass.placement.interning import remembered
 from shardpass.placement.notation import proto
 from shardpass.placement.notation.leaf import REDUCTION_METADATA, Group, HloLeaf, Kind, reduction_in
 from shardpass.placement.notation.order import Iota
@@ -45,6 +46,7 @@ def parse(data: str | bytes) -> HloLeaf | tuple[HloLeaf, ...]:
         return result
 
 
+@remembered
 def parse_leaves(data: str | bytes) -> tuple[HloLeaf, ...]:
     """The leaves of a tuple sharding, or the one sharding that is no tuple."""
     parsed = parse(data)
@@ -72,6 +74,9 @@ def format(sharding: Sharding, *, list_devices: bool = False) -> str:
     elif tiling.tails:
         order += f" last_tile_dims={{{', '.join(tiling.tails)}}}"
     return f"{{devices=[{_commas(tiling.counts)}]{order}{metadata}}}"
+
+
+format_port = remembered(format)  # for shardings that shardpass has made, which can be hashed
 
 
 def format_tuple(shardings: Iterable[Sharding]) -> str:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from shardpass.errors import ShardpassError
+from shardpass.placement.interning import remembered
 from shardpass.placement.notation.scanner import Scanner, format_axes, format_sets, quoting
 from shardpass.placement.sharding import AxisRef, DimSharding, Mesh, Reduction, Sharding
 
@@ -13,6 +14,7 @@ _NEEDS_ESCAPE = re.compile(rb'[^ -~]|["\\]')
 _BARE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_$.]*")
 
 
+@remembered
 def parse_mesh(text: str) -> Mesh:
     """`#sdy.mesh<["x"=2, "y"=4], device_ids=[...]>`"""
     with quoting("mesh", text):
@@ -57,6 +59,13 @@ def parse_per_value(text: str, meshes: Mapping[str, Mesh]) -> tuple[Sharding, ..
         scanner.expect(">")
         scanner.end()
         return shardings
+
+
+@remembered
+def parse_attribute(text: str, meshes: tuple[tuple[str, Mesh], ...]) -> tuple[Sharding, ...]:
+    """One sharding, or one for each value."""
+    many = text.lstrip().startswith("#sdy.sharding_per_value")
+    return parse_per_value(text, dict(meshes)) if many else (parse(text, dict(meshes)),)
 
 
 def parse_manual_axes(text: str) -> tuple[str, ...]:
