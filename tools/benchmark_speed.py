@@ -34,7 +34,10 @@ CASES = [
     "constants.sdy",
     "startup",
 ]
+# These also run with a machine, and again in the same process.
+_WITH_VARIANTS = [name for name in CASES if name.endswith("devices.sdy") and "_320_" not in name and "4096" not in name]
 _SHOWN_BY_PASS = "train_32_layers_8_devices.sdy"  # in the docs
+_EVERY_TOOL = (*stopwatch.TOOLS, *stopwatch.VARIANTS)
 _ENOUGH_SECONDS = 60  # a case that has run for this long is not repeated
 
 Runs = Mapping[str, Run]
@@ -65,6 +68,17 @@ def summary(results: Mapping[str, Runs]) -> str:
         ratios = [f"{good[t].seconds / xla.seconds:.2f}" if t in good and xla else "" for t in stopwatch.TOOLS[:2]]
         peaks = [_megabytes(good[t].peak_bytes) if t in good else "" for t in ("shardpass", "XLA", "Shardy")]
         rows.append([name, *times, *ratios, f"{ours.steps[-1].seconds:.2f} s" if ours else "", *peaks])
+    return tables.table(rows)
+
+
+def variants(results: Mapping[str, Runs]) -> str:
+    rows = [["Case", "No target", "Again", "Over the first", "With `h100`", "Over no target"]]
+    for name, runs in results.items():
+        first = runs["shardpass"]
+        row = [name, str(first)]
+        for run in map(runs.__getitem__, stopwatch.VARIANTS):
+            row += [str(run), "" if run.failure or first.failure else f"{run.seconds / first.seconds:.2f}"]
+        rows.append(row)
     return tables.table(rows)
 
 
@@ -105,7 +119,7 @@ def main() -> None:
     add("patterns", nargs="*", metavar="PATTERN", help="the cases to run (default: all)")
     add("--list", action="store_true", help="only name the cases")
     add("--generate", action="store_true", help="only generate the modules, which are then cached")
-    add("--tool", action="append", choices=stopwatch.TOOLS, help="run only this partitioner; repeatable")
+    add("--tool", action="append", choices=_EVERY_TOOL, help="run only this partitioner; repeatable")
     add("--runs", type=int, default=3, help="of each tool, where a case takes under a minute (default 3)")
     add("--timeout", type=float, default=600, metavar="SECONDS", help="of one run (default 600)")
     add("--passes", action="store_true", help="also print the time and memory of each pass")
@@ -123,17 +137,21 @@ def main() -> None:
 
     results, figures = {}, {}
     for name, path in zip(names, paths):
-        results[name] = runs = measure(path, flags.tool or stopwatch.TOOLS, flags.runs, flags.timeout)
+        tools = flags.tool or (_EVERY_TOOL if name in _WITH_VARIANTS else stopwatch.TOOLS)
+        results[name] = runs = measure(path, tools, flags.runs, flags.timeout)
         print(name, *(f"{tool} {run}" for tool, run in runs.items()), sep=", ", file=sys.stderr)
         if flags.passes:
             print(by_pass(name, runs), end="\n\n", flush=True)
     if results:
         figures["speed"] = f"{summary(results)}\n\nMeasured with {tables.setting()}."
+    if varied := {name: runs for name, runs in results.items() if runs.keys() >= {"shardpass", *stopwatch.VARIANTS}}:
+        figures["variants"] = variants(varied)
     if "startup" in chosen:
         figures["startup"] = startup(flags.runs)
     print(*figures.values(), sep="\n\n")
     if _SHOWN_BY_PASS in results:
-        figures["passes"] = by_pass(_SHOWN_BY_PASS, results[_SHOWN_BY_PASS])
+        shown = {tool: run for tool, run in results[_SHOWN_BY_PASS].items() if not tool.startswith("shardpass ")}
+        figures["passes"] = by_pass(_SHOWN_BY_PASS, shown)
     for marker, text in figures.items() if flags.write else ():
         tables.fill(marker, text)
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 TOOLS = ("shardpass", "shardpass -O0", "XLA", "Shardy")
+VARIANTS = ("shardpass again", "shardpass h100")  # a second call in one process, and a first one with a machine
 
 _STEP = re.compile(r"step: (\S+) (\S+) (\S+)$")
 _XLA_PASS = re.compile(r"HLO pass: (shardy-xla|sharding-propagation|spmd-partitioning) time: .*?\((\d+) us\)")
@@ -95,14 +96,16 @@ def _step(name: str) -> Iterator[None]:
     print(f"step: {name} {seconds} {peak}", file=sys.stderr, flush=True)
 
 
-def _shardpass(path: Path, optimize: int) -> None:
+def _shardpass(path: Path, variant: str) -> None:
     """The steps of `shardpass.partition`, and then printing."""
     from shardpass import api, extensions
     from shardpass.mlir.source import read
     from shardpass.options import Options
     from shardpass.pipeline import Program
 
-    options = Options(optimize=optimize)
+    if variant == "again":
+        api.partition(path)
+    options = Options(optimize=int(variant != "-O0"), target="h100" if variant == "h100" else None)
     passes = options.passes()
     extensions.load_installed()
     with api.working_on(path.name):
@@ -131,7 +134,7 @@ def _peer(tool: str, path: Path) -> None:
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if sys.argv[1].startswith("shardpass"):
-        _shardpass(Path(sys.argv[2]), optimize=int(sys.argv[1] == "shardpass"))
+        _shardpass(Path(sys.argv[2]), sys.argv[1].partition(" ")[2])
     else:
         _peer(sys.argv[1], Path(sys.argv[2]))
     print("done", file=sys.stderr, flush=True)
