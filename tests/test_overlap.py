@@ -12,6 +12,7 @@ from shardpass.graph.ops import walk
 from shardpass.passes import partition
 from shardpass.rewrites.trials import copied
 from shardpass.solve import quickest
+from shardpass.solve.choice import Choice
 from shardpass.timing.estimate import Step, same_code
 
 
@@ -117,6 +118,15 @@ def test_the_later_passes_take_over_the_cut_of_the_rehearsal(machine, simulated,
     _, done = run(CHAIN, machine(bandwidth=2e8))
     assert "split the chain" in done
     assert not simulated
+
+
+@pytest.mark.parametrize(("overlap", "bandwidth"), [("none", 1e9), ("scheduler", 1e6)])
+def test_no_search_is_repeated_where_nothing_can_hide(machine, monkeypatch, overlap, bandwidth):
+    searches, searched = [], Choice.searched
+    monkeypatch.setattr(Choice, "searched", lambda *given, **named: searches.append(named) or searched(*given, **named))
+    estimate = shardpass.partition(CHAIN, target=machine(overlap, bandwidth=bandwidth)).estimate
+    assert estimate.exposed_seconds > estimate.seconds / 10
+    assert searches == [{"resplit": False}, {}]
 
 
 CHANGES = {

@@ -68,8 +68,7 @@ def choose_quickest(choice: Choice, memory_budget: int | None) -> None:
     choice.assign(choice.seeds)
     guess = price_time(choice.problem, choice.classes, choice.edges, _HOPEFUL)
     best = rehearse(choice.searched(TOUCH_PRICES[0]))
-    if best.exposed > _SETTLED * best.step.seconds:
-        guess(_WARY)
+    if best.exposed > _SETTLED * best.step.seconds and guess(_WARY):
         best = rehearse(choice.searched(TOUCH_PRICES[0]))
     for touch in TOUCH_PRICES[1:]:
         if best.step.peak_bytes > room:

@@ -15,10 +15,11 @@ from shardpass.timing.tasks import UPDATES, tasks_of
 
 def price_time(
     problem: Problem, classes: list[OpClass], edges: list[EdgeClass], hidden_share: float
-) -> Callable[[float], None]:
-    """Give every class its `costs`, and return a way to guess another share. Work is then priced, so it needs no limit.
+) -> Callable[[float], bool]:
+    """Give every class its `costs`. Work is then priced, so it needs no limit.
 
     Traffic that other work could hide costs at least the `hidden_share` of its time, and more on a busy network.
+    The function that is returned guesses another share, and says whether that changed a price.
     """
     context = problem.signatures.context
     machine = context.target.machine
@@ -51,10 +52,12 @@ def price_time(
         stored = first.value in written or first.value.op is None
         costs.append(EdgeCosts(machine, rough, 1.0, stored, products))
 
-    def guess(share: float) -> None:
-        share = min(1.0, max(share, traffic / (work or 1)))
+    def guess(share: float) -> bool:
+        share, changed = min(1.0, max(share, traffic / (work or 1))), False
         for group, own in zip(edges, costs):
-            group.costs = own._replace(hidden_share=share)
+            before, group.costs = group.costs, own._replace(hidden_share=share)
+            changed |= bool(own.slack) and before != group.costs
+        return changed
 
     guess(hidden_share)
     return guess
