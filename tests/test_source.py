@@ -243,3 +243,17 @@ def test_a_pipeline_is_built_once_for_a_context_and_goes_with_it(monkeypatch):
     del module
     gc.collect()
     assert context() is None
+
+
+def test_the_bindings_hash_values_and_types_by_identity():
+    """The graph's reader keys its tables by the hash alone."""
+    sizes = range(20_000)
+    arguments = ", ".join(f"%a{n}: tensor<{n}xf32>" for n in sizes)
+    negations = "\n".join(f"%b{n} = stablehlo.negate %a{n} : tensor<{n}xf32>" for n in sizes)
+    module = read(f"func.func @main({arguments}) {{ {negations}\n return }}")
+    block = module.body.operations[0].regions[0].blocks[0]
+    ops = list(block.operations)[:-1]
+    given, made = list(block.arguments), [op.results[0] for op in ops]
+    assert [hash(op.operands[0]) for op in ops] == list(map(hash, given))
+    assert len(set(map(hash, given + made))) == 2 * len(sizes)
+    assert len({hash(value.type) for value in given + made}) == len(sizes)
