@@ -301,3 +301,22 @@ def test_iree_is_kept_from_merging_pads():
     }"""
     executable = iree.Executable(shardpass.partition(source, target="iree").module)
     assert executable.run([[np.float32([1, 2])], [np.float32(0)]])[0][0].tolist() == [1, 0, 2, 0]
+
+
+@pytest.mark.parametrize("rows", [[[0, 1, 2], [3, 4, 5]], [[0, 3], [1, 4], [2, 5]]])
+def test_a_collective_of_the_program_may_keep_to_an_axis_of_its_second_mesh(rows):
+    tile, layout = "tensor<2x2xf32>", '[<@m, [{"x"}, {"y"}]>]'
+    source = f"""sdy.mesh @first = <["x"=3, "y"=2]>
+    sdy.mesh @m = <["x"=2, "y"=3]>
+    func.func @main(%a: tensor<4x6xf32> {{sdy.sharding = #sdy.sharding<@first, [{{"y"}}, {{"x"}}]>}})
+        -> tensor<4x6xf32> {{
+      %r = sdy.manual_computation(%a) in_shardings={layout} out_shardings={layout} manual_axes={{"x", "y"}}
+          (%t: {tile}) {{
+        %u = {collective("all_reduce", rows, reduction="add")} : ({tile}) -> {tile}
+        sdy.return %u : {tile}
+      }} : (tensor<4x6xf32>) -> tensor<4x6xf32>
+      return %r : tensor<4x6xf32>
+    }}"""
+    result = shardpass.partition(source, per_axis_collectives=True)
+    assert str(result).count("stablehlo.all_reduce") == 1
+    shardpass.verify(source, result)

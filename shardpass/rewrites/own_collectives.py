@@ -11,7 +11,7 @@ from shardpass.graph.constants import combiner_of
 from shardpass.graph.exchange import DIMENSIONS, Exchange
 from shardpass.graph.ops import COLLECTIVES, Op, Value
 from shardpass.placement.devices import groups
-from shardpass.placement.layout import Axes
+from shardpass.placement.layout import Axes, count
 from shardpass.spmd.accounting import crossed_axes
 from shardpass.spmd.builder import DeviceBuilder, DeviceContext, record
 from shardpass.spmd.substitutes import LackingError, Substitutes
@@ -38,9 +38,12 @@ def fitted(context: DeviceContext, b: Builder, op: Op) -> Sequence[Value] | None
 
 
 def _spans(context: DeviceContext, op: Op) -> list[Axes]:
+    """On the first mesh, unless the op must be cut there and crosses less of another, for which it was then written."""
     if op.traffic or not context.target.per_axis_collectives:
         return []
-    return context.target.spans(crossed_axes(op, context.devices.grids[0]))
+    crossed = [crossed_axes(op, grid) for grid in context.devices.grids]
+    spans = context.target.spans(crossed[0])
+    return spans if len(spans) <= 1 else context.target.spans(min(crossed, key=count))
 
 
 def _axis_by_axis(context: DeviceContext, b: Builder, exchange: Exchange, spans: list[Axes], value: Value) -> Value:
