@@ -9,13 +9,14 @@ import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from shardpass.graph.ops import CONSTRAINT, Block, Op, Value
+from shardpass.graph.ops import CONSTRAINT, ORIGINAL, Block, Op, Value
 from shardpass.graph.types import Scalar
 
 UNKNOWN_TRIPS = 10  # enough for the inside of a loop to outweigh what lies around it
 _MAX_DEPTH = 12  # ops; front ends spell a constant in fewer, and the walk branches
 _KEEPS_ELEMENTS = frozenset({"stablehlo.broadcast_in_dim", "stablehlo.reshape", CONSTRAINT})
 _HEX_FLOATS = {"f16": "<e", "f32": "<f", "f64": "<d", "bf16": "<f"}
+_COMPLEX_LITERAL = re.compile(r"dense<\(([-+.\de]+), ?([-+.\de]+)\)>")
 _COMPARISONS = {name.upper(): getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")}
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "stablehlo.add": operator.add,
@@ -55,6 +56,20 @@ def splat_of(value: Value, depth: int = _MAX_DEPTH) -> Scalar | None:
     return result if compares or low <= result <= high else None
 
 
+def is_filled_with(value: Value, number: Scalar) -> bool:
+    """Whether every element is known to equal this real number. They may be complex."""
+    op = value.op
+    if op is None or not value.type.is_complex:
+        return splat_of(value) == number
+    if op.name == "stablehlo.complex":
+        return list(map(splat_of, op.operands)) == [number, 0]
+    if op.name != "stablehlo.constant" or value.type.size != 1:
+        return False
+    clone = op.attrs.by_name.get(ORIGINAL)
+    parts = _COMPLEX_LITERAL.search(str(clone(False)) if clone else op.attrs.text("value"))
+    return parts is not None and list(map(float, parts.groups())) == [number, 0]
+
+
 def _splat_literal(op: Op) -> Scalar | None:
     type = op.result.type
     if type.opaque or type.is_quantized or type.is_complex:
@@ -76,14 +91,19 @@ def _splat_literal(op: Op) -> Scalar | None:
 
 
 def combiner_of(body: Block) -> str | None:
+    """The name of a body's sole op, if collectives can reduce with it."""
+    name = sole_op_of(body)
+    return name if name in ("add", "multiply", "maximum", "minimum", "and", "or") else None
+
+
+def sole_op_of(body: Block) -> str | None:
     """The name, such as `add`, of the one op that a body applies to its two arguments."""
     if len(body.ops) != 1 or len(body.arguments) != 2:
         return None
     op = body.ops[0]
     if body.results != op.results or len(op.operands) != 2 or set(op.operands) != set(body.arguments):
         return None
-    name = op.name.removeprefix("stablehlo.")
-    return name if name in ("add", "multiply", "maximum", "minimum", "and", "or") else None
+    return op.name.removeprefix("stablehlo.")
 
 
 class Counter(NamedTuple):

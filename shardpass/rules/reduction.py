@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from shardpass.graph.builder import Builder
-from shardpass.graph.constants import combiner_of, splat_of
+from shardpass.graph.constants import combiner_of, is_filled_with, sole_op_of
 from shardpass.graph.ops import Block, Op, Value
+from shardpass.graph.types import Scalar, Type
 from shardpass.placement.layout import Axes, count
 from shardpass.rules.registry import rewrite, rule
 from shardpass.rules.rule import Factor, Moved, Parallel, Reduced, Rule, Site, Whole
@@ -32,14 +33,22 @@ def reduce(op: Op) -> Rule:
 @rewrite("reduce")
 def separate_init(b: Builder, op: Op) -> Sequence[Value] | None:
     """Back ends take the initial value to be neutral, and may drop or repeat it. So any other is combined after."""
-    (value, init, *more), combiner = op.operands, combiner_of(op.regions[0])
-    if more or combiner is None or value.type.element != op.result.type.element:
+    (value, init, *more), type, combiner = op.operands, op.result.type, sole_op_of(op.regions[0]) or ""
+    neutral = None if more or value.type.opaque else _neutral(type, combiner)
+    if neutral is None or is_filled_with(init, neutral):
         return None
-    identity = op.result.type.identity(combiner)
-    if identity is None or value.type.opaque or value.type.is_complex or splat_of(init) == identity:
-        return None
-    (rest,) = b.emit(op.name, (value, b.constant(identity, init.type)), [op.result.type], op.attrs, op.regions)
+    value, init = b.convert(value, type.element), b.convert(init, type.element)
+    (rest,) = b.emit(op.name, (value, b.constant(neutral, init.type)), [type], op.attrs, op.regions)
     return [b.binary(combiner, rest, init)]
+
+
+def _neutral(type: Type, combiner: str) -> Scalar | None:
+    """The element that an op ignores, also where no collective could reduce with that op."""
+    if type.is_integer and combiner in ("and", "or", "xor"):
+        return sum(type.integer_range) if combiner == "and" else 0
+    if type.is_bool and combiner == "xor":
+        return False
+    return 1.0 if type.is_complex and combiner == "multiply" else type.identity(combiner)
 
 
 def _in_two_stages(site: Site) -> Sequence[Value]:

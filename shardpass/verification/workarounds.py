@@ -29,7 +29,6 @@ def use_one_memory(module: ir.Module) -> None:
 
 def suit_xla(module: ir.Module) -> None:
     """For both programs."""
-    _rewrite(module, "stablehlo.reduce", _count_initial_value_once)
     _rewrite(module, "stablehlo.convolution", _crop_before_convolving)
     _rewrite(module, "stablehlo.convolution", _reverse_before_convolving)
     _rewrite(module, "sdy.reshard", _constrain_instead)
@@ -63,6 +62,7 @@ def hide_pending_sums(module: ir.Module, entry: ir.Operation) -> tuple[dict[int,
 
 def shield_reference(module: ir.Module) -> None:
     """For the unpartitioned program alone. Users' back ends have these faults too, so the other must cope by itself."""
+    _rewrite(module, "stablehlo.reduce", _count_initial_value_once)
     _rewrite(module, "stablehlo.dynamic_slice", _hide_operand)  # XLA merges two of them, and loses a clamp
     _rewrite(module, "stablehlo.dynamic_update_slice", _update_out_of_place)
 
