@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from annotated import module, tensor
 from jax import lax
 from traced import ints, lowered, randomly_sharded, sharded
 
@@ -103,6 +104,50 @@ def test_one_update_of_a_tile_that_was_just_cut_out(row):
         return x.at[jnp.clip(i, row, row), 1:4].set(u)
 
     shardpass.verify(sharded(lowered(update, (11, 7), (3,), ints()), {"x": 6}, [["", ""], [""], [], ["x", ""]]))
+
+
+ONE_SLICE = """%far = stablehlo.constant dense<{start}> : tensor<1xi32>
+  %i = stablehlo.clamp %far, {index}, %far : tensor<1xi32>
+  %hidden = stablehlo.optimization_barrier %i : tensor<1xi32>
+"""
+GATHER = """"stablehlo.gather"({operand}, %hidden) <{{slice_sizes = array<i64: 6>,
+  dimension_numbers = #stablehlo.gather<offset_dims = [0], start_index_map = [0]>}}>
+  : (tensor<8xi32>, tensor<1xi32>) -> tensor<6xi32>"""
+SCATTER = """"stablehlo.scatter"({operand}, %hidden, %update) <{{scatter_dimension_numbers =
+  #stablehlo.scatter<update_window_dims = [0], scatter_dims_to_operand_dims = [0]>}}>
+  ({{^bb0(%p: tensor<i32>, %q: tensor<i32>): %s = stablehlo.add %p, %q : tensor<i32>
+    stablehlo.return %s : tensor<i32>}})
+  : (tensor<8xi32>, tensor<1xi32>, tensor<6xi32>) -> tensor<8xi32>"""
+
+
+@pytest.mark.parametrize("start", [-3, 1, 5])
+@pytest.mark.parametrize(("op", "size"), [(GATHER, 6), (SCATTER, 8)], ids=["gather", "scatter"])
+def test_one_slice_of_a_whole_operand_is_cut_into_tiles_afterwards(op, size, start):
+    type = tensor((size,), "i32")
+    body = ONE_SLICE.format(start=start, index="%x1") + "%update = stablehlo.iota dim = 0 : tensor<6xi32>\n"
+    body += f"%r = {op.format(operand='%x0')}\n %y0 = sdy.sharding_constraint %r <@mesh, [{{}}]> : {type}"
+    shardpass.verify(module((2,), [("tensor<8xi32>", ""), ("tensor<1xi32>", "")], [(type, "a")], body))
+
+
+@pytest.mark.parametrize("start", [-3, 1, 5])
+@pytest.mark.parametrize(("op", "size"), [(GATHER, 6), (SCATTER, 8)], ids=["gather", "scatter"])
+def test_one_slice_in_per_device_code_whose_tile_was_just_cut_out(op, size, start):
+    tile, whole = tensor((size,), "i32"), tensor((2 * size,), "i32")
+    ports = [("tensor<16xi32>", ""), ("tensor<1xi32>", "")], [(whole, "a")]
+    index = ONE_SLICE + "%update = stablehlo.iota dim = 0 : tensor<6xi32>\n"
+    manual = f"""%y0 = sdy.manual_computation(%x0, %x1) in_shardings=[<@mesh, [{{"a"}}]>, <@mesh, [{{}}]>]
+      out_shardings=[<@mesh, [{{"a"}}]>] manual_axes={{"a"}} (%t: tensor<8xi32>, %j: tensor<1xi32>) {{
+        {index.format(start=start, index="%j")} %r = {op.format(operand="%t")}
+        sdy.return %r : {tile}
+      }} : (tensor<16xi32>, tensor<1xi32>) -> {whole}"""
+    halves = "".join(
+        f"""%t{i} = stablehlo.slice %x0 [{8 * i}:{8 * i + 8}] : (tensor<16xi32>) -> tensor<8xi32>
+        %r{i} = {op.format(operand=f"%t{i}")}\n"""
+        for i in range(2)
+    )
+    plain = f"{index.format(start=start, index='%x1')} {halves}"
+    plain += f"%y0 = stablehlo.concatenate %r0, %r1, dim = 0 : ({tile}, {tile}) -> {whole}"
+    shardpass.verify(module((2,), *ports, plain), shardpass.partition(module((2,), *ports, manual)))
 
 
 @pytest.mark.parametrize("devices", [16, 24])

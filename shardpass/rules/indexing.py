@@ -115,7 +115,7 @@ def _offset(site: Site, dim: int, element: str) -> Value:
 def _gather(index_map: IndexMap, site: Site) -> Sequence[Value]:
     b, shape, (operand, indices) = site.b, site.op.operands[0].shape, site.operands
     margins, local = _split_cuts(site, index_map), index_map._replace(slices=site.types[0].shape)
-    if not margins and not _is_one_slice(site, local):
+    if not margins and not _is_one_slice(local):
         is_sorted = site.op.attrs.flag("indices_are_sorted") and not _is_padded(site, 1)
         return [local.gather(b, operand, indices, is_sorted)]
 
@@ -143,7 +143,8 @@ def _scatter(index_map: IndexMap, site: Site) -> Sequence[Value]:
     b, op, n = site.b, site.op, len(site.op.results)
     shape, inputs, indices = op.operands[0].shape, site.operands[:n], site.operands[n]
     margins, local = _split_cuts(site, index_map), index_map._replace(slices=site.operands[-1].shape)
-    is_one_slice = _is_one_slice(site, local)
+    # Unlike a gather's, the slice that is read goes nowhere else, so only a cut before it can be merged with it.
+    is_one_slice = _is_one_slice(local) and (site.operand_layouts[0].tiles > 1 or bool(op.manual))
     if not margins and not is_one_slice and not _is_padded(site, n):
         return site.same()
 
@@ -208,9 +209,9 @@ class _Frame(NamedTuple):
         return b.dynamic_slice(room, {self.dim: self.shift}, framed.type.with_dim(self.dim, self.tile).shape)
 
 
-def _is_one_slice(site: Site, local: IndexMap) -> bool:
-    """XLA makes a dynamic slice of such an op, and merges it with one that cut the tile: its start must be in range."""
-    return math.prod(local.batch_shape) == 1 and bool(local.indexed) and site.operand_layouts[0].tiles > 1
+def _is_one_slice(local: IndexMap) -> bool:
+    """XLA makes a dynamic slice of such an op, and merges it with any that cuts a tile: its start must be in range."""
+    return math.prod(local.batch_shape) == 1 and bool(local.indexed)
 
 
 def _update_one_slice(
