@@ -150,6 +150,18 @@ def test_one_slice_in_per_device_code_whose_tile_was_just_cut_out(op, size, star
     shardpass.verify(module((2,), *ports, plain), shardpass.partition(module((2,), *ports, manual)))
 
 
+@pytest.mark.parametrize("start", [-3, 5])
+@pytest.mark.parametrize(("op", "size"), [(GATHER, 6), (SCATTER, 8)], ids=["gather", "scatter"])
+def test_one_slice_of_a_dynamic_slice(op, size, start):
+    body = f"""{ONE_SLICE.format(start=start, index="%x1")} %update = stablehlo.iota dim = 0 : tensor<6xi32>
+      %at = stablehlo.reshape %x1 : (tensor<1xi32>) -> tensor<i32>
+      %t = stablehlo.dynamic_slice %x0, %at, sizes = [8] : (tensor<16xi32>, tensor<i32>) -> tensor<8xi32>
+      %y0 = {op.format(operand="%t")}"""
+    shardpass.verify(
+        module((2,), [("tensor<16xi32>", ""), ("tensor<1xi32>", "")], [(tensor((size,), "i32"), "")], body)
+    )
+
+
 @pytest.mark.parametrize("devices", [16, 24])
 @pytest.mark.parametrize("start", [-1, 317, 2001, 2900])
 def test_a_long_shift_moves_whole_tiles_by_the_digits_of_its_distance(start, devices):

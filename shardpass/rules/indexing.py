@@ -143,8 +143,7 @@ def _scatter(index_map: IndexMap, site: Site) -> Sequence[Value]:
     b, op, n = site.b, site.op, len(site.op.results)
     shape, inputs, indices = op.operands[0].shape, site.operands[:n], site.operands[n]
     margins, local = _split_cuts(site, index_map), index_map._replace(slices=site.operands[-1].shape)
-    # Unlike a gather's, the slice that is read goes nowhere else, so only a cut before it can be merged with it.
-    is_one_slice = _is_one_slice(local) and (site.operand_layouts[0].tiles > 1 or bool(op.manual))
+    is_one_slice = _is_one_slice(local)
     if not margins and not is_one_slice and not _is_padded(site, n):
         return site.same()
 
@@ -210,7 +209,7 @@ class _Frame(NamedTuple):
 
 
 def _is_one_slice(local: IndexMap) -> bool:
-    """XLA makes a dynamic slice of such an op, and merges it with any that cuts a tile: its start must be in range."""
+    """XLA makes a dynamic slice of such an op, and merges it with one before or after: its start must be in range."""
     return math.prod(local.batch_shape) == 1 and bool(local.indexed)
 
 

@@ -63,7 +63,8 @@ def hide_pending_sums(module: ir.Module, entry: ir.Operation) -> tuple[dict[int,
 def shield_reference(module: ir.Module) -> None:
     """For the unpartitioned program alone. Users' back ends have these faults too, so the other must cope by itself."""
     _rewrite(module, "stablehlo.reduce", _count_initial_value_once)
-    _rewrite(module, "stablehlo.dynamic_slice", _hide_operand)  # XLA merges two of them, and loses a clamp
+    for name in "dynamic_slice", "gather", "scatter":  # each may become a slice; XLA merges two, and loses a clamp
+        _rewrite(module, f"stablehlo.{name}", _hide_operand)
     _rewrite(module, "stablehlo.dynamic_update_slice", _update_out_of_place)
 
 
