@@ -5,6 +5,7 @@ import random
 from collections import Counter
 
 import pytest
+from annotated import module, tensor
 
 import shardpass
 from shardpass.spmd.shift_planner import Segment, plan_rounds, total_length
@@ -160,3 +161,16 @@ def test_a_strided_slice_sends_only_its_own_rows():
     result = shardpass.partition(source)
     shardpass.verify(source, result)
     assert result.costs.bytes <= 6 * WIDTH * 4
+
+
+@pytest.mark.parametrize(
+    ("shape", "amounts"),
+    [
+        ((2, 4), "low = [-1, 0], high = [-1, 0], interior = [2, 0]"),
+        ((4, 4), "low = [-2, -4], high = [-1, 4], interior = [1, 0]"),
+    ],
+)
+def test_a_pad_that_crops_every_element_and_keeps_the_shape(shape, amounts):
+    type = tensor(shape)
+    body = f"%y0 = stablehlo.pad %x0, %x1, {amounts} : ({type}, tensor<f32>) -> {type}"
+    shardpass.verify(module((2,), [(type, "a,"), ("tensor<f32>", None)], [(type, "a,")], body))

@@ -243,6 +243,8 @@ def _unsplit(site: Site, boxes: Sequence[Box]) -> Sequence[Value]:
     if name == "stablehlo.slice":
         kept = zip(site.op.attrs.ints("limit_indices"), site.result_layouts[0].dims, tile)
         return site.same(limit_indices=i64_array(size if axes else limit for limit, axes, size in kept))
+    if name == "stablehlo.pad" and all(box.operand for box in boxes):  # all is cropped, so its amounts fit no tile
+        return [site.b.like(site.operands[1], site.types[0])]
     if not name.startswith("stablehlo.dynamic_"):
         return site.same()
     b, segments = site.b, boxes[-1].segments if boxes else ()
