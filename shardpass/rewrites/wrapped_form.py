@@ -49,22 +49,25 @@ class _Wrapper:
         arguments, results = ([_closed(port) for port in side] for side in ports)
         mesh, self._crossings = crossings([port.sharding for port in arguments + results], self._devices.size)
         self._check(local, arguments + results)
-        # Shardy lets no op but a reshard drop an unreduced axis, so such arguments leave again, as unused results.
-        pending = {tile: port for tile, port in zip(local.body.arguments, arguments) if port.sharding.unreduced}
-        leaving = [*results, *pending.values()]
         before, after, outside = Builder(), Builder(), Builder()
-        entering = [self._enter(before, tile, port) for tile, port in zip(local.body.arguments, arguments)]
+        inputs = {tile: Value(port.type) for tile, port in zip(local.body.arguments, arguments)}
+        # XLA rejects a manual computation that reads only tensors without elements, so those are made inside it.
+        passed = {t: port for t, port in zip(inputs, arguments) if t.type.opaque or t.type.size}
+        before.ops += [op for tile in inputs if tile not in passed for op in _making_empty(tile)]
+        # Shardy lets no op but a reshard drop an unreduced axis, so such arguments leave again, as unused results.
+        pending = {tile: port for tile, port in passed.items() if port.sharding.unreduced}
+        leaving = [*results, *pending.values()]
+        entering = [self._enter(before, tile, port) for tile, port in passed.items()]
         tiles = [*(self._leave(after, tile, port) for tile, port in zip(local.body.results, results)), *pending]
         body = Block(entering, [*before.ops, *local.body.ops, *after.ops], tiles, "sdy.return")
 
-        inputs = [Value(port.type) for port in arguments]
         # Manual axes must divide a dimension. Padding to whole tiles moves no element to another device.
-        operands = [outside.pad(value, _padding(port)) for value, port in zip(inputs, arguments)]
+        operands = [outside.pad(inputs[tile], _padding(port)) for tile, port in passed.items()]
         types = [
             t.type.with_shape(padded_shape(t.shape, p.sharding)) if t.shape else t.type for t, p in zip(tiles, leaving)
         ]
         attrs = Attrs(
-            in_shardings=self._boundary(arguments),
+            in_shardings=self._boundary(list(passed.values())),
             out_shardings=self._boundary(leaving),
             manual_axes=sdy.format_manual_axes(name for name, _ in mesh.axes),
         )
@@ -75,7 +78,7 @@ class _Wrapper:
         ]
         return replace(
             local,
-            body=Block(inputs, outside.ops, outputs),
+            body=Block(list(inputs.values()), outside.ops, outputs),
             argument_attrs=[self._annotated(*each, is_result=False) for each in zip(local.argument_attrs, arguments)],
             result_attrs=[self._annotated(*each, is_result=True) for each in zip(local.result_attrs, results)],
         )
@@ -138,6 +141,12 @@ def _closed(port: Port) -> Port:
     """With a sharding that says only where the data lies, and has the tensor's dimensions even on one device."""
     dims = tuple(DimSharding(dim.axes) for dim in port.sharding.dims) or (DimSharding(),) * port.type.rank
     return Port(port.type, replace(port.sharding, dims=dims, replicated=(), manual=()))
+
+
+def _making_empty(tile: Value) -> list[Op]:
+    (b := Builder()).constant(0, tile.type)
+    b.ops[-1].making([tile])
+    return b.ops
 
 
 def _padding(port: Port) -> dict[int, tuple[int, int, int]]:

@@ -130,6 +130,21 @@ def test_pending_sums_that_cannot_be_wrapped(source):
         shardpass.partition(source, form="wrapped")
 
 
+def test_arguments_without_elements_are_wrapped():
+    shardpass.verify(
+        """func.func @main(%a: tensor<0xf32>, %b: tensor<0xf32>) -> tensor<2xf32> {
+          %both = stablehlo.concatenate %a, %b, dim = 0 : (tensor<0xf32>, tensor<0xf32>) -> tensor<0xf32>
+          %one = stablehlo.constant dense<1.0> : tensor<f32>
+          %sum = stablehlo.reduce(%both init: %one) applies stablehlo.add across dimensions = [0]
+              : (tensor<0xf32>, tensor<f32>) -> tensor<f32>
+          %r = stablehlo.broadcast_in_dim %sum, dims = [] : (tensor<f32>) -> tensor<2xf32>
+          return %r : tensor<2xf32>
+        }""",
+        form="wrapped",
+        num_partitions=3,
+    )
+
+
 def test_every_entry_point_is_wrapped():
     second = ON_ONE_MESH["gather"].partition(">\n")[2].replace("@main", "@second")
     wrapped = str(shardpass.partition(ON_ONE_MESH["slice"] + second, form="wrapped"))
