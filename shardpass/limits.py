@@ -21,6 +21,9 @@ MAX_INLINED_OPS = 2_000_000
 _RECURSION_LIMIT = 30 * MAX_NESTING
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 5_000_000
 _WORTH_AGEING, _AGED_BETWEEN_COLLECTIONS = 20_000, 500_000
+# Bytes of input. A graph is cyclic, so its MLIR context goes only in a collection, and the collector cannot see how
+# much a context holds. Reading this much takes several times as long as a collection.
+_READ_BETWEEN_COLLECTIONS = 1 << 25
 
 _CHUNK = 1 << 22
 _STRUCTURE = b'()[]{}<>"/\n'
@@ -80,12 +83,15 @@ class _Headroom:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._runs = self._aged = 0
+        self._runs = self._aged = self.bytes_read = 0
         self._saved = sys.getrecursionlimit(), gc.get_threshold()
 
     def enter(self) -> None:
         with self._lock:
             if not self._runs:
+                if self.bytes_read > _READ_BETWEEN_COLLECTIONS and gc.isenabled():
+                    self.bytes_read = self._aged = 0
+                    gc.collect()
                 recursion, thresholds = self._saved = sys.getrecursionlimit(), gc.get_threshold()
                 sys.setrecursionlimit(max(recursion, _RECURSION_LIMIT))
                 # Rare rather than off, so that runs which always overlap still collect.
@@ -120,6 +126,11 @@ class _Headroom:
 
 
 _HEADROOM = _Headroom()
+
+
+def count_input(size: int) -> None:
+    """These bytes now lie in an MLIR context."""
+    _HEADROOM.bytes_read += size
 
 
 @contextmanager

@@ -163,6 +163,7 @@ def _read(source: str | bytes | ir.Module, name: str, trusted: bool) -> ir.Modul
         module.operation.verify()
     else:
         _check_size(len(source), limits.MAX_FILE_BYTES, name)
+        limits.count_input(len(source))
         if isinstance(source, bytes) and is_bytecode(source):
             if not trusted:
                 from shardpass.mlir.screening import screened
