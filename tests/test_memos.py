@@ -156,12 +156,12 @@ def test_every_field_of_a_rule_counts_in_its_likeness():
 
 
 def test_the_contexts_of_dropped_results_do_not_pile_up():
-    source = f"// {'x' * (12 << 20)}\n{(Path(__file__).parent.parent / 'testdata' / 'sine.mlir').read_text()}"
+    source = f"// {'x' * (12 << 20)}\n{(TESTDATA / 'sine.mlir').read_text()}"
     contexts, thresholds = [], gc.get_threshold()
     gc.set_threshold(1 << 30)  # as in a large process, where a full collection is rare
     try:
         for _ in range(9):
             contexts.append(weakref.ref(shardpass.partition(source).module.context))
+        assert sum(context() is not None for context in contexts) <= 3
     finally:
         gc.set_threshold(*thresholds)
-    assert sum(context() is not None for context in contexts) <= 3
