@@ -29,13 +29,13 @@ class Trials:
         assert self.target.machine is not None
         self._kernel_launch = self.target.machine.kernel_launch
         self.savings: list[Saving] = []
-        self.first_peak = self.step.peak_bytes
-        self.room = self.target.machine.memory_bytes if budget is None else budget
+        self._first_peak = self.step.peak_bytes
+        self._room = self.target.machine.memory_bytes if budget is None else budget
         self.allow(_MEMORY_GROWTH)
 
     def allow(self, growth: float) -> None:
         """Let the peak rise by this share of what it was at first."""
-        self._most_bytes = max(self.first_peak, min(self.first_peak * (1 + growth) + MEMORY_ALLOWANCE, self.room))
+        self._most_bytes = max(self._first_peak, min(self._first_peak * (1 + growth) + MEMORY_ALLOWANCE, self._room))
 
     @property
     def body(self) -> Block:
