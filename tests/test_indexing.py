@@ -148,6 +148,7 @@ def test_one_slice_in_per_device_code_whose_tile_was_just_cut_out(op, size, star
     plain = f"{index.format(start=start, index='%x1')} {halves}"
     plain += f"%y0 = stablehlo.concatenate %r0, %r1, dim = 0 : ({tile}, {tile}) -> {whole}"
     shardpass.verify(module((2,), *ports, plain), shardpass.partition(module((2,), *ports, manual)))
+    shardpass.verify(module((2,), *ports, manual))
 
 
 @pytest.mark.parametrize("start", [-3, 5])

@@ -70,3 +70,16 @@ def test_an_initial_value_counts_once_where_the_reduction_widens(name):
     shardpass.verify(
         program(converts, "%w0 init: %w1", wide), shardpass.partition(program("", "%x0 init: %x1", narrow))
     )
+
+
+@pytest.mark.parametrize("form", ["partition", "wrapped"])
+@pytest.mark.parametrize("name", ["add", "xor"])
+def test_the_reference_of_per_device_code_counts_it_once_too(name, form):
+    whole, tile, scalar, row, result = (tensor(shape, "i32") for shape in ((4, 3), (1, 3), (), (3,), (12,)))
+    body = f"""%y0 = sdy.manual_computation(%x0, %x1) in_shardings=[<@mesh, [{{"a"}}, {{}}]>, <@mesh, []>]
+        out_shardings=[<@mesh, [{{"a"}}]>] manual_axes={{"a"}} (%t: {tile}, %init: {scalar}) {{
+      %r = stablehlo.reduce(%t init: %init) applies stablehlo.{name} across dimensions = [0]
+          : ({tile}, {scalar}) -> {row}
+      sdy.return %r : {row}
+    }} : ({whole}, {scalar}) -> {result}"""
+    shardpass.verify(module((4,), [(whole, "a,"), (scalar, None)], [(result, "a")], body), form=form)

@@ -69,6 +69,8 @@ def on_one_device(source: Subject, replicas: int, backend: BackEnd) -> Runnable:
 
 def through_xla(module: Subject, source: Subject, replicas: int, partitions: int) -> Runnable:
     """Lets XLA partition `module`, which has global types, and say how it has laid out the signature."""
+    if module is source:
+        shield_reference(module.module)
     hidden = ({}, {}) if module is source else hide_pending_sums(module.module, module.entry)
     executable = _compile(module, replicas, partitions, partition=True)
     arguments, results = (
