@@ -23,15 +23,19 @@ class SimulatedBench:
 
     kind = 'simulated "device"\nversion = 2'
 
-    def __init__(self, target, devices, host_devices, lacks=(), hidden=0.8):
+    def __init__(self, target, devices, host_devices, lacks=(), hidden=0.8, recomputing=0):
         self.machine, self.devices, self.host_devices = files.load(target).machine, devices, host_devices
         self.launch, self.lacks, self.hidden = self.machine.kernel_launch, lacks, hidden
+        self.recomputing = recomputing
 
     def memory(self):
         return self.machine.memory_bytes, "stated"
 
     def sweep(self, size):
         return self.launch + self.machine.roofline(3 * size)
+
+    def stencil(self, steps, side):
+        return steps ** (1 + self.recomputing) * self.sweep(4 * side * side)
 
     def product(self, element, side):
         if element in self.lacks:
@@ -53,7 +57,7 @@ def loaded(text, folder):
 
 
 def surveyed(bench, folder):
-    return loaded(Survey(bench, 0.1, lambda series: None).target_file(), folder)
+    return loaded(Survey(bench, 0.1, lambda series: None).findings().target_file(), folder)
 
 
 @pytest.fixture
@@ -97,6 +101,12 @@ def test_what_the_back_end_lacks_is_left_out_and_never_emitted(lab, tmp_path):
 def test_overlap_is_claimed_only_where_it_was_seen(hidden, overlap, slowdown, lab, tmp_path):
     target = surveyed(SimulatedBench(lab, 2, 2, hidden=hidden), tmp_path)
     assert (target.overlap, target.machine.slowdown) == (overlap, slowdown)
+
+
+@pytest.mark.parametrize("recomputing", [0, 1])
+def test_a_compiler_that_computes_steps_again_is_noticed(recomputing, lab, tmp_path):
+    target = surveyed(SimulatedBench(lab, 2, 2, recomputing=recomputing), tmp_path)
+    assert target.habits.recomputes_steps == recomputing
 
 
 def test_a_back_end_without_products_or_collectives_is_an_error(lab, tmp_path):

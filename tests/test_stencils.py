@@ -128,6 +128,26 @@ def test_a_loop_with_an_op_that_may_trap_keeps_its_trips(targets):
     shardpass.verify(source, module)
 
 
+@pytest.mark.parametrize("trips", [4, 7, 19, 35])
+@pytest.mark.parametrize("name", ["padded", "fixed edges, uneven"])
+def test_the_steps_on_a_deep_halo_stay_a_loop(targets, name, trips):
+    """Unrolled, XLA's CPU compiler fuses them, and takes five times as long."""
+    source = solver(*SOLVERS[name], trips=trips)
+    result = shardpass.partition(source, target=targets[DEEP])
+    assert result.costs.collectives < trips
+    assert str(result).count("stablehlo.subtract") <= 2
+    shardpass.verify(source, result)
+
+
+def test_steps_are_not_chained_for_a_back_end_that_would_compute_them_again(targets, tmp_path):
+    target = tmp_path / "recomputing.toml"
+    target.write_text(targets[DEEP].read_text() + "[habits]\nrecomputes_steps = true\n")
+    chain = solver(lambda trip, u: periodic(trip, *periodic(trip, *periodic(trip, *periodic(trip, u)))), (96, 144))
+    assert DEEP in partitioned(chain, target=targets[DEEP])[1]
+    assert DEEP not in partitioned(chain, target=target)[1]
+    assert DEEP in partitioned(solver(periodic, (96, 144)), target=target)[1]
+
+
 def test_nothing_changes_where_launches_are_cheap(tmp_path):
     target = tmp_path / "cheap.toml"
     target.write_text(MACHINE.format(memory=1e6).replace("latency = 1e-3", "latency = 1e-9"))

@@ -11,6 +11,8 @@ from shardpass.errors import ShardpassError
 from shardpass.measuring.bench import Bench
 from shardpass.measuring.survey import Survey
 
+_ROUND_SHARE = 0.4  # of `longest`; by default that is ten of the time slices in which Linux shares a core
+
 
 def measure(devices: Sequence[jax.Device] | None = None, *, longest: float = 0.1, progress: bool = True) -> str:
     """The text of a target file for `devices`, by default all of JAX's. With several processes, each calls this.
@@ -20,10 +22,10 @@ def measure(devices: Sequence[jax.Device] | None = None, *, longest: float = 0.1
     """
     if not longest > 0:
         raise ShardpassError(f"longest must be a positive number of seconds, not {longest!r}")
-    bench = Bench(jax.devices() if devices is None else devices)
+    bench = Bench(jax.devices() if devices is None else devices, longest * _ROUND_SHARE)
 
     def announce(series: str) -> None:
         if progress and jax.process_index() == 0:
             print(f"shardpass: timing {series}", file=sys.stderr, flush=True)
 
-    return Survey(bench, longest, announce).target_file()
+    return Survey(bench, longest, announce).findings().target_file()

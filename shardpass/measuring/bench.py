@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import math
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -31,7 +32,7 @@ ELEMENTS = {
     "f8": jnp.float8_e4m3fn,
     "i8": jnp.int8,
 }
-_ROUNDS = 5  # of which the median counts, after one that warms up
+_ROUNDS = 3  # of which the median counts, after two calls that warm up
 _CALLS_WORTH = 8  # an op is repeated until the program lasts so many times as long as an empty one,
 _MOST_REPEATS = 16  # or so often, since each repeat is compiled
 _MOST_PRODUCTS = 64  # beside one collective, for the same reason
@@ -45,9 +46,14 @@ class Unsupported(Exception):
 
 
 class Bench:
-    """Times are in seconds, without the cost of calling a program."""
+    """Times are in seconds, without the cost of calling a program.
 
-    def __init__(self, devices: Sequence[jax.Device]) -> None:
+    A round calls a program again until it has lasted `least_round`. In a shorter one, a device may run at its boost
+    clock, or have to itself a core that it otherwise shares.
+    """
+
+    def __init__(self, devices: Sequence[jax.Device], least_round: float) -> None:
+        self._least_round = least_round
         if not devices:
             raise ShardpassError("there are no devices to measure")
         hosts = collections.Counter(device.process_index for device in devices)
@@ -76,6 +82,15 @@ class Bench:
     def sweep(self, operand_bytes: int) -> float:
         """Of an elementwise kernel that reads two such operands and writes a third."""
         return self._each(lax.add, [self._ones((operand_bytes // 4,)) for _ in range(2)])
+
+    def stencil(self, steps: int, side: int) -> float:
+        """Of a chain of so many steps on a cylinder, each of which reads the one before at five offsets."""
+
+        def step(u: jax.Array, _: int) -> jax.Array:
+            middle = u[1:-1]
+            return middle + u[2:] + u[:-2] + jnp.roll(middle, 1, 1) + jnp.roll(middle, -1, 1)
+
+        return self._each(lambda u: functools.reduce(step, range(steps), u), [self._noise(side, jnp.float32)])
 
     def product(self, element: str, side: int) -> float:
         precision = lax.Precision.HIGHEST if element == "f32_highest" else None
@@ -128,12 +143,16 @@ class Bench:
             jax.block_until_ready(program(*operands))
         except (jax.errors.JaxRuntimeError, NotImplementedError) as failure:
             raise Unsupported(str(failure)) from failure
-        rounds = []
-        for _ in range(_ROUNDS):
+
+        def timed(calls: int) -> float:
             self._of_all([0])  # the processes start together
             start = time.perf_counter()
-            jax.block_until_ready(program(*operands))
-            rounds.append(time.perf_counter() - start)
+            for _ in range(calls):
+                jax.block_until_ready(program(*operands))
+            return (time.perf_counter() - start) / calls
+
+        calls = math.ceil(self._least_round / self._of_all([timed(1)]).min())
+        rounds = [timed(calls) for _ in range(_ROUNDS)]
         return float(np.median(self._of_all(rounds).max(axis=0)))
 
     def _of_all(self, figures: Sequence[float]) -> np.ndarray:

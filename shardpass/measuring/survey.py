@@ -1,26 +1,26 @@
-"""Chooses what to time, and writes the fits as a target file."""
+"""Chooses what to time, and fits the times."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
 from shardpass.errors import ShardpassError
 from shardpass.measuring.bench import ELEMENTS, Bench, Unsupported
+from shardpass.measuring.findings import Findings, Network
 from shardpass.measuring.fitting import Fit, Sample, fit
 from shardpass.target.capabilities import COLLECTIVES
-from shardpass.target.files import VERSION
-from shardpass.target.network import LARGE_MESSAGE, ONE_TO_ONE, RINGS, Level, Pace, Topology, received
+from shardpass.target.network import LARGE_MESSAGE, ONE_TO_ONE, RINGS, Level, Pace, Topology, ramped, received
 
 _LEAST_SAMPLES = 3  # of a series, however slow the machine
 _LARGEST_VALUE = 256 << 20  # bytes; it is several times any cache, and NCCL has reached its rate by then
 _VALUES_IN_MEMORY = 16  # so many of the largest value must fit a device
-_LEAST_HIDDEN = 0.5  # the share of a collective that must be hidden; on a shared machine, noise explains less
+_CHAINED_STEPS = 6  # enough for a compiler that fuses them to compute the first many times over
+_PASSES_IN_A_SAMPLE = 100  # over the field, so that a chain which is computed again lasts about as long as a sample may
 
 
 class Survey:
@@ -29,48 +29,21 @@ class Survey:
         self._memory, self._memory_source = bench.memory()
         self._largest = min(_LARGEST_VALUE, self._memory // _VALUES_IN_MEMORY)
 
-    def target_file(self) -> str:
+    def findings(self) -> Findings:
         bench = self._bench
         products, sweeps = self._products(), self._sweeps()
-        hosts = bench.devices // bench.host_devices
-        spans = [
-            (members, stride)
-            for members, stride in ((bench.host_devices, 1), (hosts, bench.host_devices))
-            if members > 1
-        ]
-        levels = [self._level(*span) for span in spans]
-        kinds = [kind for kind in COLLECTIVES if all(kind in level for level in levels)]
-        if not kinds:
-            raise ShardpassError("the back end runs no collective between these devices")
-        hidden = self._hidden_share(kinds[0], levels[-1][kinds[0]], products["f32"]) if levels else None
-        overlaps = hidden is not None and hidden >= _LEAST_HIDDEN
-        lines = [
-            f"# Measured on {bench.devices} of {json.dumps(bench.kind)}, {bench.host_devices} in each process.",
-            "# Each fit has its median error beside it.",
-            f"version = {VERSION}",
-            "\n[compute]",
-            f"launch = {bench.launch:.3g}",
-            f"product_launch = {min(each.delays['launch'] for each in products.values()):.3g}",
-            *([f"slowdown = {max(0.0, 1 / hidden - 1):.2f}"] if hidden and overlaps else []),
-            *(f"flops.{element} = {each.rate:.3g}  # {each}" for element, each in products.items()),
-            "\n[memory]",
-            f"bytes = {self._memory}  # {self._memory_source}",
-            f"bandwidth = {sweeps.rate:.3g}  # {sweeps}",
-        ]
-        if not levels:
-            lines += ["\n# One device has no network to time. To plan for more, describe theirs.", "[[network]]"]
-            return "\n".join([*lines, "devices = 1", f"bandwidth = {sweeps.rate:.3g}", "latency = 0", ""])
-        for level in levels:
-            lines.append("\n[[network]]")
-            if level is not levels[-1]:
-                lines.append(f"devices = {bench.host_devices}")
-            elif len(levels) > 1 and self._is_one_ring(levels, kinds):
-                lines.append("one_ring = true")
-            usual = level[kinds[0]]
-            lines += [f"bandwidth = {usual.rate:.3g}", f"latency = {usual.delays['latency']:.3g}"]
-            lines += [f"{kind} = {{ {', '.join(_entries(level[kind]))} }}  # {level[kind]}" for kind in kinds]
-        overlap = f'overlap = "{"scheduler" if overlaps else "none"}"  # products hid {hidden:.0%} of a collective'
-        return "\n".join([*lines, "\n[backend]", f"collectives = {json.dumps(kinds)}", overlap, ""])
+        return Findings(
+            kind=bench.kind,
+            devices=bench.devices,
+            host_devices=bench.host_devices,
+            launch=bench.launch,
+            products=products,
+            memory=self._memory,
+            memory_source=self._memory_source,
+            sweeps=sweeps,
+            chained_step=self._chained_step(sweeps),
+            network=self._network(products["f32"]) if bench.devices > 1 else None,
+        )
 
     def _series(self, sample: Callable[[int], Sample], first: int, growth: int, last: float) -> list[Sample]:
         samples: list[Sample] = []
@@ -103,6 +76,28 @@ class Survey:
         self._announce("memory-bound kernels")
         return fit(self._series(sample, 1 << 18, 4, self._largest)[-_LEAST_SAMPLES:])  # the others may fit a cache
 
+    def _chained_step(self, sweeps: Fit) -> float | None:
+        self._announce("a chain of stencils")
+        size = min(self._largest, self._longest * sweeps.rate / _PASSES_IN_A_SAMPLE)
+        side = 64 * max(1, math.isqrt(int(size) // 4) // 64)
+        try:
+            return self._bench.stencil(_CHAINED_STEPS, side) / _CHAINED_STEPS / self._bench.stencil(1, side)
+        except Unsupported:
+            return None
+
+    def _network(self, products: Fit) -> Network:
+        bench = self._bench
+        spans = (bench.host_devices, 1), (bench.devices // bench.host_devices, bench.host_devices)
+        levels = [self._level(members, stride) for members, stride in spans if members > 1]
+        kinds = [kind for kind in COLLECTIVES if all(kind in level for level in levels)]
+        if not kinds:
+            raise ShardpassError("the back end runs no collective between these devices")
+        return Network(
+            levels=[{kind: level[kind] for kind in kinds} for level in levels],
+            one_ring=len(levels) > 1 and self._is_one_ring(levels, kinds),
+            hidden_share=self._hidden_share(kinds[0], levels[-1][kinds[0]], products),
+        )
+
     def _level(self, span: int, stride: int) -> dict[str, Fit]:
         """The collectives that run among `span` devices, `stride` apart."""
         divisors = [members for members in range(2, span + 1) if span % members == 0]
@@ -126,7 +121,7 @@ class Survey:
         def sample(piece: int) -> Sample:
             size = piece if kind == "all_gather" else piece * members
             work = received(kind, size, members)
-            delays = {"latency": 1, "member_latency": members - 1, "ramp": math.sqrt(min(1, work / LARGE_MESSAGE))}
+            delays = {"latency": 1, "member_latency": members - 1, "ramp": ramped(work / LARGE_MESSAGE)}
             return Sample(self._bench.collective(kind, members, stride, size), work, delays)
 
         return self._series(sample, 1 << 11, 8 if members > 2 else 16, self._largest / members)
@@ -159,8 +154,3 @@ class Survey:
             return abs(network.rate(kind, range(bench.devices), bench.devices).seconds(size) - seconds)
 
         return error(True) < error(False)
-
-
-def _entries(pace: Fit) -> Iterator[str]:
-    yield f"bandwidth = {pace.rate:.3g}"
-    yield from (f"{name} = {seconds:.3g}" for name, seconds in pace.delays.items() if seconds or name == "latency")

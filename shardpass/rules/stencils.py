@@ -11,13 +11,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from shardpass.graph.ops import CONSTRAINT, Block, Op, Value
+from shardpass.graph.ops import CONSTRAINT, Block, Op, Value, type_of
 from shardpass.placement.layout import Layout, tile_size
 from shardpass.rules.rearranging import Box, boxes_of
 from shardpass.rules.registry import rule
 from shardpass.rules.rule import Dim, Moved, Pinned, Rule, Site
 from shardpass.spmd.builder import DeviceBuilder
-from shardpass.spmd.halos import Halo, Offset, Ring, Window, common, cut, depths, moved, with_range
+from shardpass.spmd.halos import Halo, Offset, Piece, Ring, Window, common, cut, depths, moved, with_range
 from shardpass.spmd.shifting import retile
 
 STENCIL = "shardpass.stencil"
@@ -29,16 +29,18 @@ Read = tuple[Value, Offset]  # a tensor, and how far ahead it is read
 class Scheme:
     """`body` has global types. To make one position of its results, it reads each tensor at its `offsets` on the rings.
 
-    With `interior_first`, all that needs no rim is computed apart, so that it need not wait for them.
+    With `interior_first`, all that needs no rim is computed apart, so that it need not wait for them. It runs so many
+    `trips`, each of which gives the next its first arguments.
     """
 
     body: Block
     rings: Sequence[Ring]
     offsets: Mapping[Value, Collection[Offset]]
     interior_first: bool
+    trips: int
 
     def depths(self, ring: Ring) -> tuple[int, int]:
-        """Of the halo before a tile, and after it."""
+        """Of the halo that one trip needs before a tile, and after it."""
         return depths([offset for value in self.body.arguments for offset in self.offsets.get(value, ())], ring.dim)
 
 
@@ -51,10 +53,10 @@ class Stencil(Op):
         return self.scheme
 
 
-def scheme_of(body: Block, layout: Layout, interior_first: bool) -> Scheme | None:
+def scheme_of(body: Block, layout: Layout, interior_first: bool, trips: int = 1) -> Scheme | None:
     """None if it needs no halo, or one that reaches beyond the next tile."""
     ports = [value for value in (*body.arguments, *body.results) if value.shape]
-    made = [(op, value) for op in body.ops for value in op.results]
+    made = _tensors_of(body)
     shifts = [shift for op, value in made for _, shift in reads(op, value, ())]
     rings = []
     for dim, axes in enumerate(layout.dims):
@@ -64,13 +66,17 @@ def scheme_of(body: Block, layout: Layout, interior_first: bool) -> Scheme | Non
             if closed and any(value.shape[dim] > ring.length for _, value in made):
                 return None
             rings.append(ring._replace(closed=closed))
-    offsets = defaultdict(set, {value: {(0,) * len(layout.dims)} for value in body.results})
+    offsets = defaultdict(set, {value: {(0,) * len(layout.dims)} for value in body.results if value.shape})
     for op, value in reversed(made):
         for source, shift in reads(op, value, rings) if value in offsets else ():
             offsets[source].update(added(offset, across(shift, layout)) for offset in offsets[value])
-    scheme = Scheme(body, rings, dict(offsets), interior_first)
-    deepest = [max(scheme.depths(ring)) for ring in rings]
+    scheme = Scheme(body, rings, dict(offsets), interior_first, trips)
+    deepest = [trips * max(scheme.depths(ring)) for ring in rings]
     return scheme if any(deepest) and all(depth <= ring.tile for depth, ring in zip(deepest, rings)) else None
+
+
+def _tensors_of(body: Block) -> list[tuple[Op, Value]]:
+    return [(op, value) for op in body.ops for value in op.results if value.shape]
 
 
 def reads(op: Op, result: Value, rings: Sequence[Ring]) -> Iterator[Read]:
@@ -121,23 +127,25 @@ class _Shifted(Pinned, Moved):
 def stencil(op: Stencil) -> Rule:
     """Keeps the layout for which it was made. The rims of each operand travel once."""
     scheme = op.scheme
-    dims: list[Dim] = [None] * op.result.type.rank
+    shape = next(value.shape for value in op.results if value.shape)
+    dims: list[Dim] = [None] * len(shape)
     for ring in scheme.rings:
-        dims[ring.dim] = _Shifted(op.result.shape[ring.dim], ring.axes)
+        dims[ring.dim] = _Shifted(shape[ring.dim], ring.axes)
 
     def lower(site: Site) -> Sequence[Value]:
-        b, inputs = site.b, dict[Value, Value | Halo]()
-        for value, tile in zip(scheme.body.arguments, site.operands):
-            for ring in scheme.rings if value.shape else ():
-                tile = _retiled(b, tile, ring, value, ring.tile)
-            inputs[value] = Halo(b, tile, scheme.rings, scheme.offsets.get(value, ())) if value.shape else tile
-        results = _in_parts(b, scheme, inputs)
+        b, tiles = site.b, list(site.operands)
         for ring in scheme.rings:
-            rows = zip(results, op.results, site.types)
-            results = [_retiled(b, tile, ring, value, type.shape[ring.dim]) for tile, value, type in rows]
+            pairs = zip(tiles, scheme.body.arguments)
+            tiles = [_retiled(b, tile, ring, value, ring.tile) if value.shape else tile for tile, value in pairs]
+        results = _in_trips(b, scheme, tiles) if scheme.trips > 1 else _in_parts(b, scheme, tiles)
+        for ring in scheme.rings:
+            for index, (value, type) in enumerate(zip(op.results, site.types)):
+                if value.shape:
+                    results[index] = _retiled(b, results[index], ring, value, type.shape[ring.dim])
         return results
 
-    return Rule([dims if value.shape else () for value in op.operands], [dims] * len(op.results), lower=lower)
+    operands, results = ([dims if value.shape else () for value in side] for side in (op.operands, op.results))
+    return Rule(operands, results, lower=lower)
 
 
 def _retiled(b: DeviceBuilder, tile: Value, ring: Ring, whole: Value, length: int) -> Value:
@@ -145,10 +153,42 @@ def _retiled(b: DeviceBuilder, tile: Value, ring: Ring, whole: Value, length: in
     return tile if same else retile(b, tile, ring.dim, ring.axes, whole.shape[ring.dim], length)
 
 
-def _in_parts(b: DeviceBuilder, scheme: Scheme, inputs: Mapping[Value, Value | Halo]) -> list[Value]:
-    """The tiles of the results: at once, or first without the rims, and then the strips that those reach, in place."""
+def _in_trips(b: DeviceBuilder, scheme: Scheme, tiles: Sequence[Value]) -> list[Value]:
+    """A loop on the tiles with their halos. Each trip leaves garbage one reach further in, and the last at the tile."""
+    arguments, results = scheme.body.arguments, scheme.body.results
 
-    def evaluated(inputs: Mapping[Value, Value | Halo], part: Mapping[int, range]) -> list[Value]:
+    def grown(value: Value, trips: int) -> Window:
+        window = tuple(map(range, value.shape))
+        for ring in scheme.rings if value.shape else ():
+            before, after = scheme.depths(ring)
+            window = with_range(window, ring.dim, range(-trips * before, ring.tile + trips * after))
+        return window
+
+    def extended(value: Value, tile: Value) -> Value:
+        window = grown(value, scheme.trips)
+        corners = [tuple(each.start for each in window), tuple(each.stop - n for each, n in zip(window, tile.shape))]
+        return Halo(b, tile, scheme.rings, corners).cut(window) if value.shape else tile
+
+    def trip(inner: DeviceBuilder, *carried: Value) -> list[Value]:
+        held = dict(zip(arguments, (*carried, *wide[len(carried) :])))
+        inputs = {value: Piece(inner, own, grown(value, scheme.trips)) for value, own in held.items()}
+        windows = [grown(value, scheme.trips - 1) for value in results]
+        made = zip(results, _Evaluation(inner, scheme, inputs, windows).results, windows)
+        return [held.get(value) or cut(inner, own, window, grown(value, scheme.trips)) for value, own, window in made]
+
+    wide = list(map(extended, arguments, tiles))
+    last = b.repeat(scheme.trips, wide[: len(results)], trip)
+    return [cut(b, own, grown(value, scheme.trips), grown(value, 0)) for value, own in zip(results, last)]
+
+
+def _in_parts(b: DeviceBuilder, scheme: Scheme, tiles: Sequence[Value]) -> list[Value]:
+    """The tiles of the results: at once, or first without the rims, and then the strips that those reach, in place."""
+    inputs = {
+        value: Halo(b, tile, scheme.rings if value.shape else (), scheme.offsets.get(value, ()))
+        for value, tile in zip(scheme.body.arguments, tiles)
+    }
+
+    def evaluated(inputs: Mapping[Value, Halo], part: Mapping[int, range]) -> list[Value]:
         shapes = (value.shape for value in scheme.body.results)
         windows = [tuple(part.get(d, range(size)) for d, size in enumerate(shape)) for shape in shapes]
         return _Evaluation(b, scheme, inputs, windows).results
@@ -160,7 +200,7 @@ def _in_parts(b: DeviceBuilder, scheme: Scheme, inputs: Mapping[Value, Value | H
     if not (scheme.interior_first and all(interior.values())):
         return evaluated(inputs, rest)
     # On the whole tile: of plain slices, XLA would merge the work with that on the strips, and store it.
-    results = evaluated({value: own.bare() if isinstance(own, Halo) else own for value, own in inputs.items()}, rest)
+    results = evaluated({value: own.bare() for value, own in inputs.items()}, rest)
     for dim, inner in interior.items():
         for strip in filter(None, (range(inner.start), range(inner.stop, rest[dim].stop))):
             part = rest | {dim: strip}
@@ -178,11 +218,16 @@ class _Evaluation:
     """
 
     def __init__(
-        self, b: DeviceBuilder, scheme: Scheme, inputs: Mapping[Value, Value | Halo], windows: Sequence[Window]
+        self, b: DeviceBuilder, scheme: Scheme, inputs: Mapping[Value, Halo | Piece], windows: Sequence[Window]
     ) -> None:
-        self._b, self._inputs, self._rings = b, inputs, scheme.rings
+        self._b, self._inputs, self._rings = b, dict(inputs), scheme.rings
         self._made: dict[Value, dict[Window, Value]] = {}
-        made, origins = [(op, value) for op in scheme.body.ops for value in op.results], Origins()
+        for op in scheme.body.ops:
+            if not op.result.shape:
+                operands = [self._read(value, ()) for value in op.operands]
+                scalars = b.emit(op.name, operands, map(type_of, op.results), op.attrs, op.regions)
+                self._inputs.update((value, Piece(b, own, ())) for value, own in zip(op.results, scalars))
+        made, origins = _tensors_of(scheme.body), Origins()
         for op, value in made:
             origins.add(value, list(reads(op, value, self._rings)))
         wanted = defaultdict(list, {value: [window] for value, window in zip(scheme.body.results, windows)})
@@ -203,8 +248,7 @@ class _Evaluation:
 
     def _read(self, value: Value, window: Window) -> Value:
         if value not in self._made:
-            given = self._inputs[value]
-            return given.cut(window) if isinstance(given, Halo) else given
+            return self._inputs[value].cut(window if value.shape else ())
         copies = self._made[value]
         held = window if window in copies else next(iter(copies))
         return cut(self._b, copies[held], held, window)

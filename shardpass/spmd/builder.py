@@ -9,7 +9,7 @@ from contextlib import suppress
 from shardpass.graph.attrs import Attrs, i64, i64_matrix
 from shardpass.graph.builder import Builder
 from shardpass.graph.exchange import Exchange
-from shardpass.graph.ops import Block, Traffic, Value, remove_dead_ops
+from shardpass.graph.ops import WHILE, Block, Traffic, Value, remove_dead_ops
 from shardpass.graph.types import INDEX, Scalar, Type
 from shardpass.graph.writer import CHANNEL
 from shardpass.placement.devices import Devices, groups
@@ -201,6 +201,15 @@ class DeviceBuilder(Builder):
     def permute(self, value: Value, axes: Axes, pairs: Sequence[tuple[int, int]]) -> Value:
         """`pairs` are (sender, receiver) coordinates on the axes."""
         return self.permute_devices(value, in_groups(pairs, axes), axes)
+
+    # Loops
+
+    def repeat(self, trips: int, initial: Sequence[Value], trip: Callable[..., Sequence[Value]]) -> list[Value]:
+        """A counted loop. `trip` takes a builder and the carried values, and may read any other of this builder."""
+        types = [INDEX, *(value.type for value in initial)]
+        condition = Builder.body(types, lambda b, counter, *_: [b.compare("LT", counter, trips)])
+        body = record(self.context, self.manual, types, lambda b, n, *own: [b.binary("add", n, 1), *trip(b, *own)])
+        return self.emit(WHILE, [self.constant(0), *initial], types, regions=(condition, body))[1:]
 
     # Alternatives
 

@@ -28,6 +28,17 @@ class Ring(NamedTuple):
         return self.tile * count(self.axes)
 
 
+class Piece(NamedTuple):
+    """A value that holds one window of a tensor."""
+
+    b: DeviceBuilder
+    value: Value
+    held: Window
+
+    def cut(self, window: Window) -> Value:
+        return cut(self.b, self.value, self.held, window)
+
+
 class Halo:
     """Fetches what it takes to read the tile at each of the `offsets`, none of which is longer than a tile.
 

@@ -108,6 +108,7 @@ def _habits(table: _Table) -> Habits:
         fusion_reads=table.count("fusion_reads", usual.fusion_reads),
         fusion_users=table.count("fusion_users", usual.fusion_users),
         fusion_sweeps=table.number("fusion_sweeps", usual.fusion_sweeps),
+        recomputes_steps=table.flag("recomputes_steps", usual.recomputes_steps),
     )
 
 

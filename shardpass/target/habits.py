@@ -21,6 +21,7 @@ class Habits(NamedTuple):
     fusion_reads: int
     fusion_users: int
     fusion_sweeps: float
+    recomputes_steps: bool
 
 
 @functools.cache

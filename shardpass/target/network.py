@@ -18,6 +18,11 @@ ONE_TO_ONE = ("collective_permute", "collective_broadcast")
 LARGE_MESSAGE = 32 << 20
 
 
+def ramped(size: float) -> float:
+    """The share of a ramp that a message waits for, by its size as a share of a large one's."""
+    return math.sqrt(min(1.0, size))
+
+
 class Rate(NamedTuple):
     """A collective takes `launch` seconds, and `per_byte` more for each byte of one device's operand.
 
@@ -30,7 +35,7 @@ class Rate(NamedTuple):
     ramp_bytes: float = LARGE_MESSAGE
 
     def seconds(self, operand_bytes: float) -> float:
-        rising = self.ramp * math.sqrt(min(1.0, operand_bytes / self.ramp_bytes)) if self.ramp else 0.0
+        rising = self.ramp * ramped(operand_bytes / self.ramp_bytes) if self.ramp else 0.0
         return self.launch + rising + self.per_byte * operand_bytes
 
 

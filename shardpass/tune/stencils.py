@@ -14,13 +14,14 @@ from shardpass.solve.preparation import layouts_of, restated
 from shardpass.solve.problem import Problem
 from shardpass.solve.seed import seed
 from shardpass.stages import Solved
-from shardpass.transforms.logical.fuse_stencils import fuse_stencils, reads_of, shifts
-from shardpass.transforms.logical.unrolling import unroll
+from shardpass.target.habits import Habits
+from shardpass.transforms.logical.deep_halos import deepen_halos
+from shardpass.transforms.logical.fuse_stencils import fuse_stencils, is_one_step, shifts
 from shardpass.transforms.proposal import Proposal, Proposals
 from shardpass.tune.choosing import choose
 from shardpass.tune.evaluation import Candidate, Context, Tuned, evaluate
 
-# Steps for one exchange. The code grows with them, and beyond the last a launch is a small part of any step.
+# Steps for one exchange. Beyond the last, a launch is a small part of any step.
 _DEPTHS = (1, 2, 4, 8, 16)
 # Steps. A deep halo has corners, which take a second launch, so only beyond this depth must it show a gain.
 _BREAK_EVEN = 2
@@ -38,7 +39,7 @@ def choose_stencils(program: Solved, context: Context) -> Solved:
     layouts = layouts_of(program.problems[0])
     if not any(shifts(op, layouts) for op in walk(program.problems[0].function.body)):
         return program
-    variants = _variants(program.problems[0], layouts)
+    variants = _variants(program.problems[0], layouts, context.target.habits)
     if (first := next(variants, None)) is None:
         return program
     plain = evaluate(program, context)
@@ -60,19 +61,21 @@ def _proposals(program: Solved, variants: Iterator[_Variant], context: Context) 
             return
 
 
-def _variants(problem: Problem, layouts: dict[Value, Layout]) -> Iterator[_Variant]:
+def _variants(problem: Problem, layouts: dict[Value, Layout], habits: Habits) -> Iterator[_Variant]:
     """By rising depth, for as long as that makes the stencils larger."""
 
-    def only_stencils(body: Block) -> bool:
-        split = [op for op in body.ops if any(value in layouts and layouts[value].axes for value in op.results)]
-        return all(reads_of(op, layouts) for op in split) and any(shifts(op, layouts) for op in split)
+    def may_repeat(body: Block) -> bool:
+        return not habits.recomputes_steps or is_one_step(body, layouts)
 
     source, sizes = problem.function.body, list[int]()
     for depth in _DEPTHS:
-        unrolled = unroll(source, layouts, depth, only_stencils) if depth > 1 else source
+        deepened = deepen_halos(source, layouts, depth, may_repeat) if depth > 1 else source
         for interior_first in (False, True):
-            body = fuse_stencils(unrolled, layouts, depth, interior_first)
-            before, sizes = sizes, [len(op.scheme.body.ops) for op in walk(body) if isinstance(op, Stencil)]
+            body = fuse_stencils(deepened, layouts, 1 if habits.recomputes_steps else depth, interior_first)
+            schemes = [op.scheme for op in walk(body) if isinstance(op, Stencil)]
+            if interior_first and not any(scheme.interior_first for scheme in schemes):
+                continue
+            before, sizes = sizes, [len(scheme.body.ops) * scheme.trips for scheme in schemes]
             if not sizes or (sizes == before and not interior_first):
                 return
             variant = restated(problem, body, layouts)

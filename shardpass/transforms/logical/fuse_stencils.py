@@ -54,6 +54,11 @@ def shifts(op: Op, layouts: Layouts) -> bool:
     return any(any(shift) for own in found or () for _, shift in own)
 
 
+def is_one_step(body: Block, layouts: Layouts) -> bool:
+    """Whether no op reads, at several offsets, what another has made of several offsets."""
+    return sum(isinstance(op, Stencil) for op in fuse_stencils(body, layouts, 1, False).ops) == 1
+
+
 def fuse_stencils(body: Block, layouts: Layouts, depth: int, interior_first: bool) -> Block:
     """A draft. Each stencil has at most `depth` steps, where a step reads the one before it at several offsets."""
     counts = Uses(body).counts
@@ -110,7 +115,7 @@ class _StencilFinder:
                     members.append(op)
                     steps.update(zip(op.results, own))
                     for result, found in zip(op.results, self._reads[op]):
-                        origins.add(result, [read for read in found if not _is_splat(read[0])])
+                        origins.add(result, [read for read in found if not is_splat(read[0])])
                     continue
             (after if follows or waits else before).append(op)
             late.update(op.results if follows or waits else ())
@@ -138,7 +143,7 @@ class _StencilFinder:
 
     def _body(self, members: list[Op]) -> Block:
         read, made = Counter(_operands(members)), [value for op in members for value in op.results]
-        splats = [value.op for value in read if value.op and _is_splat(value)]
+        splats = [value.op for value in read if value.op and is_splat(value)]
         ops, own = [*splats, *members], {*made, *(op.result for op in splats)}
         inputs = [value for value in dict.fromkeys(_operands(ops)) if value not in own]
         return Block(inputs, ops, [value for value in made if read[value] < self._counts[value]])
@@ -148,6 +153,6 @@ def _operands(ops: Sequence[Op]) -> Iterator[Value]:
     return (value for op in ops for value in op.operands)
 
 
-def _is_splat(value: Value) -> bool:
+def is_splat(value: Value) -> bool:
     op = value.op
     return bool(op and op.name == "stablehlo.broadcast_in_dim" and value.shape and not op.operands[0].shape)
