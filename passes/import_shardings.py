@@ -33,6 +33,5 @@ class ImportShardings(Pass, name="import-shardings"):
             editing.set_count(program, editing.PARTITIONS, count_devices([self.num_partitions]))
         known = partial(known_devices, context.target)
         graph = import_module(program, self.num_partitions, self.open_arguments, self.open_results, devices=known)
-        if context.target.machine:
-            context.target.machine.network.check(graph.devices.size)
+        context.target.check_devices(graph.devices.size)
         return Annotated(graph)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from shardpass.pipeline import Pass
 from shardpass.rules.lookup import rewrite_for
 from shardpass.stages import Annotated, PerDevice, Solved
+from shardpass.transforms.logical.ragged_buffers import note_filled_shares
 from shardpass.transforms.logical.simplify import simplify
 from shardpass.transforms.logical.transposed_products import swap_transposed_products
 from shardpass.tune.evaluation import Context
@@ -20,4 +21,5 @@ class Simplify(Pass, name="simplify"):
         for function in program.graph.functions:
             simplify(function.body, rewrite_for)
             swap_transposed_products(function.body)
+            note_filled_shares(function.body)
         return program.edited() if isinstance(program, PerDevice) else Annotated(program.graph)

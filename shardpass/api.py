@@ -11,6 +11,7 @@ from jaxlib.mlir import ir
 from shardpass.cost.counts import Costs
 from shardpass.cost.estimate import Estimate, estimate_of
 from shardpass.errors import Position, Remark, ShardpassError
+from shardpass.from_jax.lowered import Lowered, read_lowered
 from shardpass.interpreter import headroom
 from shardpass.mlir.compat import for_outsiders
 from shardpass.mlir.locations import error_from
@@ -112,22 +113,28 @@ class Partitioned:
         return Explanation(self._program, advise)
 
 
-def partition(source: ModuleSource, *, filename: str | None = None, **options: Any) -> Partitioned:
+def partition(source: ModuleSource | Lowered, *, filename: str | None = None, **options: Any) -> Partitioned:
     """Turn a StableHLO module with sharding annotations into the program that every device runs.
 
     Safe to call from several threads. Raises ShardpassError for input that cannot be partitioned.
 
     Args:
-      source: MLIR text, bytecode, a portable artifact, HLO text, an HLO proto, a `pathlib.Path`, or an `ir.Module`,
-        which is left unchanged.
+      source: MLIR text, bytecode, a portable artifact, HLO text, an HLO proto, a `pathlib.Path`, an `ir.Module`,
+        which is left unchanged, or what `jax.jit(f).lower()` gives.
       filename: what errors and locations call the source.
       **options: see docs/options.md, or `shardpass-opt --help`.
     """
     chosen = Options(**options)
     with working_on(name_of(source, filename)):
-        program = Program(read(source, filename), chosen)
-        program.run(default_passes(chosen))
+        program = program_of(source, filename, chosen)
+        program.run(default_passes(program.options))
         return Partitioned(program)
+
+
+def program_of(source: ModuleSource | Lowered, filename: str | None, options: Options) -> Program:
+    if isinstance(source, Lowered):
+        return Program(*read_lowered(source, name_of(source, filename), options))
+    return Program(read(source, filename), options)
 
 
 def run_passes(source: ModuleSource, passes: Iterable[Pass], *, filename: str | None = None) -> ir.Module:

@@ -24,6 +24,10 @@ def parse_count(text: str) -> int:
     return int(text)
 
 
+def parse_counts(text: str) -> tuple[int, ...]:
+    return tuple(parse_count(item.strip()) for item in text.split(","))
+
+
 def parse_bytes(text: str) -> int:
     """`4096`, `1e9`, `30MB` (powers of 1000) or `16GiB` (powers of 1024)."""
     match = re.fullmatch(_NUMBER + r"(?:([kKMGT])(i?))?B?", text.strip())

@@ -6,6 +6,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from shardpass import option_syntax as syntax
@@ -170,6 +171,15 @@ class Options:
         keyed=True,
         any_pipeline=True,
     )
+    device_assignment: Sequence[int] | None = _option(
+        None,
+        BACK_END,
+        "--device-assignment IDS",
+        "The machine's device for each of the module's, such as `0,4,1,5,2,6,3,7`. It decides which axes are slow.",
+        syntax.parse_counts,
+        per_program=True,
+        any_pipeline=True,
+    )
     combine_bytes: int | None = _option(
         None,
         BACK_END,
@@ -228,6 +238,8 @@ class Options:
             raise ShardpassError("the wrapped form is one global program, so it goes with no id argument or device")
         if self.auto and self.make_target().machine is None:
             raise ShardpassError("auto needs a target with speeds and memory, such as h100")
+        if (ids := self.device_assignment) is not None and len({n for n in ids if isinstance(n, Integral)}) != len(ids):
+            raise ShardpassError(f"device_assignment lists each device's id once, unlike {ids!r}")
         if self.argument_specs and self.mesh is None:
             raise ShardpassError("argument_specs needs a mesh")
 
@@ -243,6 +255,7 @@ class Options:
             named,
             capabilities=has,
             links=self.links or {},
+            places=_places(self.device_assignment) if named.machine else (),
             sum_in_f32=named.sum_in_f32 or self.sum_in_f32,
             own_random_bits=self.own_random_bits,
             assume_finite=self.assume_finite,
@@ -271,6 +284,13 @@ class Options:
 
 
 DECLARATIONS: dict[str, Declaration] = {each.name: each.metadata[Declaration] for each in dataclasses.fields(Options)}
+
+
+def _places(ids: Sequence[int] | None) -> tuple[int, ...]:
+    """Only their order counts, since back ends leave gaps between the ids of hosts."""
+    listed = [] if ids is None else list(ids)
+    ranks = {device: rank for rank, device in enumerate(sorted(listed))}
+    return () if listed == list(ranks) else tuple(map(ranks.__getitem__, listed))
 
 
 def _flags(flags: bool | Sequence[bool]) -> tuple[bool, ...]:

@@ -4,13 +4,14 @@ import math
 from pathlib import Path
 from xml.etree import ElementTree
 
+import benchmark_clock
 import benchmark_speed
 import benchmark_steps
 import benchmark_traffic
 import pytest
 import replay
 from benchmark_traffic import Figures, Result
-from benchmarking import hlo, meter, simulator, stopwatch, tables
+from benchmarking import cluster, hlo, meter, simulator, stopwatch, tables
 
 import shardpass
 from shardpass.mlir import source
@@ -163,3 +164,14 @@ def test_replay_notices_a_change(tmp_path, capsys):
     recorded.write_text(recorded.read_text().replace("stablehlo.sine", "stablehlo.cosine"))
     assert replay.main(["check", str(tmp_path)]) == 1
     assert "stablehlo.cosine" in capsys.readouterr().out
+
+
+def test_the_clock_runs_each_side_on_four_processes(tmp_path):
+    (tmp_path / "t.toml").write_text('version = 1\nextends = "h100"')
+    results = cluster.on_processes(4, benchmark_clock.clocked, ["poisson_fft"], tmp_path / "t.toml", 2)
+    assert [len(side) for side in results["poisson_fft"][:3]] == [2, 2, 2]
+
+
+def test_a_ratio_by_the_clock_compares_rounds_of_one_number():
+    result = benchmark_clock.Result([1, 10, 100], [0.5, 5, 300], [2, 10, 100], 4)
+    assert (result.ratios(), result.error) == ([0.5, 1], pytest.approx(-0.2))

@@ -225,3 +225,31 @@ def test_a_product_whose_batch_lies_apart_takes_a_copy():
     apart, together = ("bshd,bhd->bhs", (16, 65536, 2, 128)), ("bhsd,bhd->bhs", (16, 2, 65536, 128))
     assert seconds(*apart) == pytest.approx(3 * seconds(*together), rel=0.05)
     assert seconds(*apart, "tpu-v5p") == pytest.approx(seconds(*together, "tpu-v5p"))
+
+
+def test_a_buffer_with_room_to_spare_counts_the_rows_that_arrive():
+    def experts(room):
+        def layer(x):
+            offsets, sizes = jnp.arange(16) * 64, jnp.full(16, 64)
+            ends = offsets, sizes, offsets, sizes
+            rows = lax.ragged_all_to_all(x, jnp.zeros((room * 1024, 512), x.dtype), *ends, axis_name="e")
+            rows = lax.ragged_dot(rows, jnp.ones((16, 512, 512), x.dtype) * x[0, 0], sizes)
+            return lax.ragged_all_to_all(rows, x, *ends, axis_name="e")
+
+        mesh = mesh_of(e=16)
+        whole = jax.shard_map(layer, mesh=mesh, in_specs=P("e"), out_specs=P("e"), check_vma=False)
+        x = array(16 * 1024, 512, sharding=jax.NamedSharding(mesh, P("e")))
+        return shardpass.partition(lowered(whole, x, platform="tpu"))
+
+    tight, roomy = experts(1), experts(4)
+    assert roomy.costs.flops == tight.costs.flops == 2 * 1024 * 512 * 512
+    assert roomy.costs.bytes == tight.costs.bytes
+    assert "shardpass." not in str(roomy)
+
+
+def test_an_annotated_model_with_fused_attention_is_planned_without_devices():
+    q = array(8, 2048, 16, 128, sharding=jax.NamedSharding(mesh_of(data=8), P("data")))
+    attend = functools.partial(cudnn.dot_product_attention, mask_type=CAUSAL)
+    eight = shardpass.plan(attend, q, q, q, target="h100", platform="cuda")
+    one = shardpass.plan(attend, *[array(1, 2048, 16, 128)] * 3, devices=1, target="h100", platform="cuda")
+    assert eight.estimate.product_seconds == pytest.approx(one.estimate.product_seconds)

@@ -6,6 +6,7 @@ import sys
 import tomllib
 from pathlib import Path
 
+import jax
 import pytest
 
 import shardpass
@@ -23,10 +24,10 @@ class SimulatedBench:
 
     kind = 'simulated "device"\nversion = 2'
 
-    def __init__(self, target, devices, host_devices, lacks=(), hidden=0.8, recomputing=0):
+    def __init__(self, target, devices, host_devices, lacks=(), hidden=0.8, recomputing=0, straying=1):
         self.machine, self.devices, self.host_devices = files.load(target).machine, devices, host_devices
         self.launch, self.lacks, self.hidden = self.machine.kernel_launch, lacks, hidden
-        self.recomputing = recomputing
+        self.target, self.recomputing, self.straying = target, recomputing, straying
 
     def memory(self):
         return self.machine.memory_bytes, "stated"
@@ -41,6 +42,11 @@ class SimulatedBench:
         if element in self.lacks:
             raise Unsupported
         return self.machine.product_launch + 2 * side**3 / self.machine.flop_rate(element)
+
+    def program(self, function, shapes):
+        lowered = jax.jit(function).lower(*(jax.ShapeDtypeStruct(shape, "float32") for shape in shapes))
+        estimate = shardpass.partition(lowered, target=self.target).estimate
+        return estimate.product_seconds + self.straying * estimate.kernel_seconds
 
     def collective(self, kind, members, stride, size):
         if kind in self.lacks:
@@ -79,7 +85,7 @@ def test_a_machine_is_recovered_from_its_times(name, devices, host_devices, tole
     bench = SimulatedBench(lab if name == "lab" else name, devices, host_devices)
     real, found = bench.machine, surveyed(bench, tmp_path).machine
     assert found.memory_bytes == real.memory_bytes
-    assert found.memory_rate == pytest.approx(real.memory_rate, rel=0.01)
+    assert found.memory_rate == pytest.approx(real.memory_rate, rel=tolerance)
     for element in ("f32", "f32_highest", "bf16", "i8"):
         assert found.flop_rate(element) == pytest.approx(real.flop_rate(element), rel=0.01)
     assert found.network.levels[-1].one_ring == real.network.levels[-1].one_ring
@@ -107,6 +113,10 @@ def test_overlap_is_claimed_only_where_it_was_seen(hidden, overlap, slowdown, la
 def test_a_compiler_that_computes_steps_again_is_noticed(recomputing, lab, tmp_path):
     target = surveyed(SimulatedBench(lab, 2, 2, recomputing=recomputing), tmp_path)
     assert target.habits.recomputes_steps == recomputing
+
+
+def test_kernels_get_the_rate_that_they_reach_in_a_step(lab, tmp_path):
+    assert surveyed(SimulatedBench(lab, 2, 2, straying=3), tmp_path).machine.memory_rate == pytest.approx(3e9, rel=0.01)
 
 
 def test_a_back_end_without_products_or_collectives_is_an_error(lab, tmp_path):

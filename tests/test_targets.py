@@ -415,4 +415,5 @@ def test_each_kind_and_size_of_group_has_its_own_rate(tmp_path, kind, group, lau
 
 @pytest.mark.parametrize(("devices", "links"), [(64, 2), (32, 1)])
 def test_only_a_slice_of_whole_cubes_has_rings(devices, links):
-    assert load("tpu-v5p").machine.network.rate("all_gather", range(4), devices).per_byte == 3 / 90e9 / links
+    along_z = range(0, devices, devices // 4)
+    assert load("tpu-v5p").machine.network.rate("all_gather", along_z, devices).per_byte == 3 / 90e9 / links

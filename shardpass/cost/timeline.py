@@ -127,7 +127,7 @@ class Simulator:
             axes, groups = crossed_axes(op, devices.grids[0]), partners(group_attributes(op))
             rates = [target.rate(kind, axes)]
             if target.machine and not target.links and axes and devices.replicas == 1 and groups and len(groups[0]) > 1:
-                rates = [target.machine.network.rate(kind, group, devices.size) for group in groups]
+                rates = [target.group_rate(kind, group, devices.size) for group in groups]
             self._own_rates[kind, op.attrs] = max(rates, key=lambda rate: (rate.per_byte, rate.launch))
         return self._own_rates[kind, op.attrs]
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from shardpass.errors import ShardpassError
-from shardpass.graph.exchange import RAGGED_ALL_TO_ALL
+from shardpass.graph.exchange import is_ragged_exchange
 from shardpass.graph.ops import COLLECTIVES, CONTROL_FLOW, Op
 from shardpass.rules.elementwise import ELEMENTWISE
 from shardpass.rules.lookup import likeness, rule_for
@@ -81,8 +81,8 @@ def sent_by(op: Op) -> Sent | None:
         if op.traffic is None and op.attrs.text("replica_groups").endswith("x1xi64>"):
             return None
         return Sent(op.name.partition(".")[2], sum([value.type.bytes for value in op.operands]))
-    if op.name == "stablehlo.custom_call" and op.attrs.string("call_target_name") == RAGGED_ALL_TO_ALL and op.operands:
-        return Sent("all_to_all", op.operands[0].type.bytes)  # as if every row were sent, and evenly
+    if is_ragged_exchange(op):  # as if the smaller buffer were full, and went to all alike
+        return Sent("all_to_all", min(value.type.bytes for value in op.operands[:2]))
     return None
 
 

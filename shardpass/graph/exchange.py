@@ -84,6 +84,13 @@ def as_rows(rows: Iterable[Iterable[int]]) -> Rows:
     return tuple(map(tuple, rows))
 
 
+def is_ragged_exchange(op: Op) -> bool:
+    """Its first operand has the rows to send, and its second is the buffer for those that arrive."""
+    if op.name != "stablehlo.custom_call" or op.attrs.string("call_target_name") != RAGGED_ALL_TO_ALL:
+        return False
+    return len(op.operands) > 1 and all(value.shape for value in op.operands[:2])
+
+
 def group_attributes(op: Op) -> Attrs:
     """Those that hold the groups and the channel of a collective, or of a ragged all-to-all."""
     return op.attrs if op.name in COLLECTIVES else op.attrs.nested("backend_config")

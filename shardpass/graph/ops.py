@@ -44,10 +44,11 @@ _COPIES = frozenset({PLACEMENT, "MoveToHost", "MoveToDevice", "Unpin"})
 _CALL_CONTENTS = ("mhlo.attributes", "mhlo.backend_config")
 _KNOWN_DIALECTS = ("stablehlo.", "chlo.", "mhlo.", "sdy.", "shardpass.", "shape.", "tensor.", "arith.")
 
-# Keys in `Op.attrs` that only the writer reads.
+# Keys in `Op.attrs` that are not written.
 TUPLES = "shardpass.tuples"  # the Nesting of the operands and of the results
 CAPTURED = "shardpass.captured"  # how many trailing operands are values that the bodies use from outside
 DEVICE_ID = "shardpass.device"  # the device of a maximal sharding, which alone may run the op
+FILLED = "shardpass.filled"  # the share of a ragged product's rows that are expected to be in a group
 ORIGINAL = "shardpass.original"  # clones the MLIR op, as the bindings cannot hold a complex dense attribute
 
 # Tuples are flattened on reading. A nesting is None for a leaf, and a tuple of nestings for a tuple.

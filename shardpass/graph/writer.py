@@ -14,6 +14,7 @@ from shardpass.graph.ops import (
     CAPTURED,
     COLLECTIVES,
     DEVICE_ID,
+    FILLED,
     ORIGINAL,
     TUPLES,
     Block,
@@ -45,7 +46,7 @@ class Writer:
             found = self._attrs[attrs] = {
                 name: ir.Attribute.parse(value) if isinstance(value, str) else value
                 for name, value in attrs.items
-                if name not in (TUPLES, CAPTURED, DEVICE_ID, ORIGINAL)
+                if name not in (TUPLES, CAPTURED, DEVICE_ID, FILLED, ORIGINAL)
             }
         return found
 

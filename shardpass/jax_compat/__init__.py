@@ -7,14 +7,17 @@ from shardpass.jax_compat.compiling import (
     register_plugin,
     rewriting_programs,
 )
+from shardpass.jax_compat.lowering import device_ids, lower
 from shardpass.jax_compat.partitioners import CustomPartitioner
 from shardpass.jax_compat.shardings import hlo_sharding, spec_parts, xla_sharding_parts
 
 __all__ = [
     "CustomPartitioner",
     "backends_started",
+    "device_ids",
     "has_backend",
     "hlo_sharding",
+    "lower",
     "record_sharding_inspections",
     "register_plugin",
     "rewriting_programs",

@@ -90,13 +90,17 @@ class Bench:
             middle = u[1:-1]
             return middle + u[2:] + u[:-2] + jnp.roll(middle, 1, 1) + jnp.roll(middle, -1, 1)
 
-        return self._each(lambda u: functools.reduce(step, range(steps), u), [self._noise(side, jnp.float32)])
+        return self._each(lambda u: functools.reduce(step, range(steps), u), [self._noise((side, side))])
 
     def product(self, element: str, side: int) -> float:
         precision = lax.Precision.HIGHEST if element == "f32_highest" else None
         result = {"i8": jnp.int32, "f8": jnp.bfloat16}.get(element)
         multiply = functools.partial(jnp.matmul, precision=precision, preferred_element_type=result)
-        return self._each(multiply, [self._noise(side, ELEMENTS[element]) for _ in range(2)])
+        return self._each(multiply, [self._noise((side, side), ELEMENTS[element]) for _ in range(2)])
+
+    def program(self, function: Callable[..., Any], shapes: Sequence[tuple[int, int]]) -> float:
+        """Of a whole program on `f32` matrices, which each device runs by itself."""
+        return self._net(function, list(map(self._noise, shapes)))
 
     def collective(self, kind: str, members: int, stride: int, operand_bytes: int) -> float:
         """In all groups of so many devices, `stride` apart, at once."""
@@ -165,10 +169,10 @@ class Bench:
     def _ones(self, shape: tuple[int, ...], mesh: jax.sharding.Mesh | None = None) -> jax.Array:
         return self._spread(np.ones(shape, np.float32), mesh or self._mesh())
 
-    def _noise(self, side: int, dtype: Any) -> jax.Array:
+    def _noise(self, shape: tuple[int, int], dtype: Any = jnp.float32) -> jax.Array:
         """Products of constants draw less power, and so run faster than real ones."""
-        rows = np.random.default_rng(0).uniform(-2, 2, (min(side, 64), side)).astype(dtype)
-        return self._spread(np.tile(rows, (side // len(rows), 1)), self._mesh())
+        rows = np.random.default_rng(0).uniform(-2, 2, (min(shape[0], 64), shape[1])).astype(dtype)
+        return self._spread(np.tile(rows, (shape[0] // len(rows), 1)), self._mesh())
 
     def _spread(self, tile: np.ndarray, mesh: jax.sharding.Mesh) -> jax.Array:
         shape = (self.devices * tile.shape[0], *tile.shape[1:])

@@ -36,6 +36,7 @@ class Findings:
     sweeps: Fit
     chained_step: float | None
     network: Network | None  # one device has none
+    kernel_efficiency: float | None = None
 
     def target_file(self) -> str:
         header = [
@@ -60,6 +61,8 @@ class Findings:
         yield "\n[memory]"
         yield f"bytes = {self.memory}  # {self.memory_source}"
         yield f"bandwidth = {self.sweeps.rate:.3g}  # {self.sweeps}"
+        if self.kernel_efficiency is not None:
+            yield f"efficiency = {self.kernel_efficiency:.3g}  # in a small train step"
 
     def _network(self) -> Iterator[str]:
         if self.network is None:

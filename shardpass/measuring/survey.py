@@ -1,5 +1,7 @@
 """Chooses what to time, and fits the times."""
 
+# mypy: allow-untyped-calls
+
 from __future__ import annotations
 
 import contextlib
@@ -7,18 +9,23 @@ import dataclasses
 import math
 from collections.abc import Callable
 
+import jax
 import numpy as np
 
+from shardpass.api import partition
 from shardpass.errors import ShardpassError
+from shardpass.measuring import reference_step
 from shardpass.measuring.bench import ELEMENTS, Bench, Unsupported
 from shardpass.measuring.findings import Findings, Network
 from shardpass.measuring.fitting import Fit, Sample, fit
 from shardpass.target.capabilities import COLLECTIVES
+from shardpass.target.files import loads
 from shardpass.target.network import LARGE_MESSAGE, ONE_TO_ONE, RINGS, Level, Pace, Topology, ramped, received
 
 _LEAST_SAMPLES = 3  # of a series, however slow the machine
 _LARGEST_VALUE = 256 << 20  # bytes; it is several times any cache, and NCCL has reached its rate by then
 _VALUES_IN_MEMORY = 16  # so many of the largest value must fit a device
+_STEP_FLOPS, _STEP_BYTES = 200, 32  # of the reference step, by its width cubed; of its largest value, by that squared
 _CHAINED_STEPS = 6  # enough for a compiler that fuses them to compute the first many times over
 _PASSES_IN_A_SAMPLE = 100  # over the field, so that a chain which is computed again lasts about as long as a sample may
 
@@ -32,7 +39,7 @@ class Survey:
     def findings(self) -> Findings:
         bench = self._bench
         products, sweeps = self._products(), self._sweeps()
-        return Findings(
+        findings = Findings(
             kind=bench.kind,
             devices=bench.devices,
             host_devices=bench.host_devices,
@@ -44,6 +51,7 @@ class Survey:
             chained_step=self._chained_step(sweeps),
             network=self._network(products["f32"]) if bench.devices > 1 else None,
         )
+        return dataclasses.replace(findings, kernel_efficiency=self._kernel_efficiency(findings))
 
     def _series(self, sample: Callable[[int], Sample], first: int, growth: int, last: float) -> list[Sample]:
         samples: list[Sample] = []
@@ -84,6 +92,22 @@ class Survey:
             return self._bench.stencil(_CHAINED_STEPS, side) / _CHAINED_STEPS / self._bench.stencil(1, side)
         except Unsupported:
             return None
+
+    def _kernel_efficiency(self, findings: Findings) -> float | None:
+        """The share of the memory's rate at which kernels explain what products leave of a whole step's time."""
+        self._announce("a small train step")
+        affordable = (self._longest * findings.products["f32"].rate / _STEP_FLOPS) ** (1 / 3)
+        width = 1 << max(6, int(math.log2(min(affordable, math.sqrt(self._largest / _STEP_BYTES)))))
+        shapes = reference_step.shapes(width)
+        try:
+            seconds = self._bench.program(reference_step.step, shapes)
+        except Unsupported:
+            return None
+        traced = jax.jit(reference_step.step).trace(*(jax.ShapeDtypeStruct(shape, "float32") for shape in shapes))
+        module = traced.lower(lowering_platforms=("cpu",)).as_text()
+        said = partition(module, target=loads(findings.target_file())).estimate
+        assert said is not None
+        return said.kernel_seconds / max(seconds - said.product_seconds, said.kernel_seconds)
 
     def _network(self, products: Fit) -> Network:
         bench = self._bench

@@ -65,7 +65,7 @@ def read(source: ModuleSource, filename: str | None = None, *, trusted: bool = F
         raise
 
 
-def name_of(source: ModuleSource, filename: str | None = None) -> str:
+def name_of(source: object, filename: str | None = None) -> str:
     """What errors and locations call the source."""
     name = filename or (os.fspath(source) if isinstance(source, os.PathLike) else "<input>")
     return name.encode(errors="replace").decode()  # MLIR holds names as UTF-8, which a file's name need not be

@@ -69,6 +69,11 @@ class CompileOptions:
         return self.build.integer(_Build.REPLICAS) or 1
 
     @functools.cached_property
+    def device_ids(self) -> tuple[int, ...]:
+        """That of each partition of the first replica; none without an assignment."""
+        return tuple(device for replicas in self._assigned_devices() for device in replicas[:1])
+
+    @functools.cached_property
     def tupled_arguments(self) -> bool:
         return bool(self.whole.integer(_TUPLED_ARGUMENTS))
 

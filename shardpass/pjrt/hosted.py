@@ -13,11 +13,12 @@ from jaxlib.mlir import ir
 
 from shardpass import api
 from shardpass.errors import Remark, ShardpassError
+from shardpass.from_jax import custom_partitioning, splicing
 from shardpass.mlir import editing
 from shardpass.mlir.source import read
 from shardpass.options import Options
 from shardpass.pipeline import default_passes
-from shardpass.pjrt import cache_keys, custom_partitioning, inspection, splicing
+from shardpass.pjrt import cache_keys, inspection
 from shardpass.pjrt.compile_options import CompileOptions
 from shardpass.program import Program
 
@@ -93,4 +94,6 @@ def _automatic(chosen: Options, mesh: Sequence[int]) -> Options:
 
 def _options(given: CompileOptions, options: dict[str, Any]) -> Options:
     flags: dict[str, Any] = {"open_arguments": given.open_arguments, "open_results": given.open_results}
+    if len(set(given.device_ids)) == given.num_partitions:
+        flags["device_assignment"] = given.device_ids
     return Options(num_partitions=given.num_partitions, **flags, **options)

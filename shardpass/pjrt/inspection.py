@@ -8,9 +8,9 @@ from typing import Any
 
 from jaxlib.mlir import ir
 
+from shardpass.from_jax.probing import probe
 from shardpass.mlir import editing
 from shardpass.options import Options
-from shardpass.pjrt.probing import probe
 
 # By the backend_config of their custom calls. JAX keeps each alive as long as its program.
 callbacks: weakref.WeakValueDictionary[bytes, Callable[[Any], object]] = weakref.WeakValueDictionary()

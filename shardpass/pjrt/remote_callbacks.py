@@ -14,8 +14,8 @@ from jaxlib import xla_client
 from jaxlib.mlir import ir
 
 from shardpass.errors import ShardpassError
+from shardpass.from_jax.custom_partitioning import UnansweredError
 from shardpass.jax_compat import CustomPartitioner
-from shardpass.pjrt.custom_partitioning import UnansweredError
 
 _ANSWER_FIELDS = 3  # before the operands' shardings
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import IO, Any
 
 from shardpass.errors import ShardpassError
+from shardpass.from_jax.custom_partitioning import UnansweredError
 from shardpass.pjrt import step
-from shardpass.pjrt.custom_partitioning import UnansweredError
 from shardpass.pjrt.formats import Format
 
 PROTOCOL_VERSION = 1

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from shardpass.api import working_on
+from shardpass.api import program_of, working_on
 from shardpass.errors import ShardpassError
-from shardpass.mlir.source import name_of, read
+from shardpass.mlir.source import name_of
 from shardpass.options import Options
 from shardpass.pipeline import Phase, default_passes
 from shardpass.planning.sharding_plan import ShardingPlan
-from shardpass.program import Program
 
 __all__ = ["ShardingPlan", "plan"]
 
@@ -45,10 +44,10 @@ def plan(
         from shardpass.planning.tracing import Traced  # it imports jax
 
         traced = Traced(source, arguments, donate_argnums, platform)
-        source, filename = traced.module, filename or getattr(source, "__name__", None)
+        source, filename = traced.lowered, filename or getattr(source, "__name__", None)
     elif arguments or donate_argnums != ():
         raise ShardpassError("arguments and donate_argnums go with a function; a module states its own")
     with working_on(name_of(source, filename)):
-        program = Program(read(source, filename), chosen)
-        program.run(default_passes(chosen, last=Phase.ANNOTATE))
+        program = program_of(source, filename, chosen)
+        program.run(default_passes(program.options, last=Phase.ANNOTATE))
         return ShardingPlan(program, listed, traced)

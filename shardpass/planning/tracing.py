@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
+from shardpass import jax_compat
 from shardpass.placement.sharding import Mesh, Sharding
 from shardpass.toolkit.jax_objects import partition_spec
 from shardpass.toolkit.reading import Reading
@@ -21,9 +22,8 @@ class Traced:
     ) -> None:
         # Unused arguments are kept, so that the ports are the leaves.
         jitted = jax.jit(function, donate_argnums=donated, keep_unused=True)
-        lowered = jitted.trace(*arguments).lower(lowering_platforms=(platform,))
-        self.module = lowered.as_text(debug_info=True)
-        self._trees = lowered.args_info[0], lowered.out_info
+        self.lowered = jax_compat.lower(jitted.trace(*arguments), platform, with_callbacks=True)
+        self._trees = self.lowered.args_info[0], self.lowered.out_info
 
     def shardings(self, side: int, ports: Sequence[Sharding], mesh: Any) -> Any:
         """Of the arguments (side 0) or the results. Tokens come before the leaves, and a key hides its last axis."""

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from shardpass.graph.builder import Builder
-from shardpass.graph.ops import Op, Value
+from shardpass.graph.ops import FILLED, Op, Value
 from shardpass.graph.types import INDEX, Type
 from shardpass.rules.registry import rule
 from shardpass.rules.rule import Dim, Factor, Parallel, Reduced, Rule, Site, Whole
@@ -21,6 +21,11 @@ def ragged_dot(op: Op) -> Rule | None:
     if not all(value.type.size and not value.type.is_quantized for value in (*op.operands, op.result)):
         return None
     return _RaggedDot(op).rule()
+
+
+def ragged_length(op: Op) -> int:
+    shape, (dim,) = op.operands[0].shape, op.attrs.field(_NUMBERS, "lhs_ragged_dimensions")
+    return shape[dim] if shape else 0
 
 
 class _RaggedDot:
@@ -50,7 +55,7 @@ class _RaggedDot:
     def rule(self) -> Rule:
         sizes: list[Dim] = [*(self.lhs[d] for d in self.leading), None]
         factors = {*self.lhs, *self.rhs} - {self.groups}
-        flops = 2 * math.prod(factor.size for factor in factors)
+        flops = 2 * math.prod(factor.size for factor in factors) * self.op.attrs.by_name.get(FILLED, 1)
         return Rule([self.lhs, self.rhs, sizes], [self.result], lower=self._lower, flops=flops)
 
     def _lower(self, site: Site) -> Sequence[Value]:

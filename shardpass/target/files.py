@@ -42,7 +42,15 @@ def built_in_names() -> list[str]:
 
 def load(target: str | os.PathLike[str]) -> Target:
     """A built-in target by its name, or the one in a file."""
-    files = _chain(_find(target, Path(), None))
+    return _target(_chain(_find(target, Path(), None)))
+
+
+def loads(text: str) -> Target:
+    """The target that the text of a file describes."""
+    return _target(_chain(Path("<target>"), text=text))
+
+
+def _target(files: list[_File]) -> Target:
     root = _Table(functools.reduce(_merged, (file.data for file in reversed(files))), (), files)
     root.allow("version", "name", "extends", "backend", "habits", *_MACHINE)
     backend = root.table("backend", {})
@@ -168,7 +176,7 @@ def _pace(table: _Table, usual: Pace | None) -> Pace:
 
 
 def _torus(table: _Table) -> Torus:
-    table.allow("dimensions", "shape", "wrap", "hop_latency", "wraps_together")
+    table.allow("dimensions", "shape", "wrap", "hop_latency", "wraps_together", "first_fastest")
     shape = table.data.get("shape", [])
     if not isinstance(shape, list) or not all(type(length) is int and length > 0 for length in shape):
         table.fail("shape", "must be a list of lengths, such as [4, 4, 8]")
@@ -178,16 +186,17 @@ def _torus(table: _Table) -> Torus:
     if not shape and dimensions > _MAX_DIMENSIONS:
         table.fail("dimensions", f"must be at most {_MAX_DIMENSIONS}")
     hop = table.number("hop_latency", 0.0, may_be_zero=True)
-    return Torus(dimensions, tuple(shape), table.count("wrap", 1), hop, table.flag("wraps_together", False))
+    switches = (table.flag(name, False) for name in ("wraps_together", "first_fastest"))
+    return Torus(dimensions, tuple(shape), table.count("wrap", 1), hop, *switches)
 
 
 class _File:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, text: str | None) -> None:
         self.path = path
         if "\0" in str(path):
             raise ShardpassError(f"cannot read the target: {str(path)!r} is no path")
         try:
-            self.text = path.read_text(encoding="utf-8-sig")
+            self.text = path.read_text(encoding="utf-8-sig") if text is None else text
             self.data = tomllib.loads(self.text)
         except OSError as failure:
             raise ShardpassError(f"cannot read the target: {failure.strerror}", Position(str(path))) from None
@@ -235,9 +244,9 @@ def _find(target: str | os.PathLike[str], beside: Path, asked_at: Position | Non
     return path
 
 
-def _chain(path: Path, extended_by: tuple[str, ...] = ()) -> list[_File]:
+def _chain(path: Path, extended_by: tuple[str, ...] = (), text: str | None = None) -> list[_File]:
     """A file, and then those that it extends, each before those that it overrides."""
-    file, inside = _File(path), (*extended_by, os.path.realpath(path))
+    file, inside = _File(path, text), (*extended_by, os.path.realpath(path))
     own, files = _Table(file.data, (), [file]), [file]
     if "version" not in own.data:
         own.fail("version", f"is missing: a target file begins with 'version = {VERSION}'")

@@ -41,8 +41,9 @@ class Rate(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Torus:
-    """Devices on a grid, numbered with the last dimension fastest. Without a `shape`, it is as near a cube as can be.
+    """Devices on a grid, numbered with the last dimension fastest, or with the `first_fastest`.
 
+    Without a `shape`, it is as near a cube as can be, with its longest sides last.
     A dimension closes into a ring if its length is a multiple of `wrap`; with `wraps_together`, only if all are.
     """
 
@@ -51,22 +52,25 @@ class Torus:
     wrap: int = 1
     hop_latency: float = 0.0
     wraps_together: bool = False
+    first_fastest: bool = False
 
     def shape_for(self, devices: int) -> tuple[int, ...]:
         if self.shape:
             return self.shape
+        block = self.wrap if self.wraps_together and devices % self.wrap**self.dimensions == 0 else 1
+        devices //= block**self.dimensions  # a large slice is made of whole cubes
         shape = []
         for left in range(self.dimensions, 0, -1):
             shape.append(max(n for n in range(1, round(devices ** (1 / left)) + 1) if devices % n == 0))
             devices //= shape[-1]
-        return tuple(sorted(shape))
+        return tuple(block * length for length in sorted(shape))
 
     def reach(self, kind: str, members: Sequence[int], devices: int) -> tuple[float, int]:
         """How many links' worth of bandwidth a member receives through, and the hops that the data takes."""
         shape, stride = self.shape_for(devices), 1
         lanes, cuts, hops = [], [], 0
         may_wrap = not self.wraps_together or not any(length % self.wrap for length in shape)
-        for length in reversed(shape):
+        for length in shape if self.first_fastest else reversed(shape):
             places = sorted({member // stride % length for member in members})
             stride *= length
             if len(places) > 1:

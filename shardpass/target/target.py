@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from numbers import Real
@@ -70,12 +70,14 @@ class Link:
 class Target:
     """Without a `machine` the aim is the fewest bytes; with one, the shortest step.
 
-    `links` are by mesh axis name, and take the place of the machine's network along their axes.
+    `links` are by mesh axis name, and take the place of the machine's network along their axes. `places` has
+    the place in the machine of each of the program's devices, unless those are in order.
     """
 
     name: str = ""
     machine: Machine | None = None
     links: Mapping[str, Link] = field(default_factory=dict)
+    places: tuple[int, ...] = ()
     combine_bytes: int | None = None
     per_axis_collectives: bool = False
     partition_id: bool = True
@@ -153,8 +155,19 @@ class Target:
             return [machine.network.rate(kind, (0, 1), 2)]
         grid, scale = crossed[0].grid, received(kind, 1, count(axes)) / received(kind, 1, count(crossed))
         sample = [first_group(crossed)] if self._is_regular(grid) else groups(crossed)
-        rates = (machine.network.rate(kind, group, len(grid.order)) for group in sample)
+        rates = (self.group_rate(kind, group, len(grid.order)) for group in sample)
         return [rate._replace(per_byte=rate.per_byte * scale) for rate in rates]
+
+    def group_rate(self, kind: str, group: Sequence[int], devices: int) -> Rate:
+        """On the machine's network, among some of the program's `devices`."""
+        assert self.machine is not None
+        return self.machine.network.rate(kind, [self.places[each] for each in group] if self.places else group, devices)
+
+    def check_devices(self, devices: int) -> None:
+        if self.machine:
+            self.machine.network.check(devices)
+        if self.places and len(self.places) != devices:
+            raise ShardpassError(f"the device assignment has {len(self.places)} devices, but the program {devices}")
 
     def collective_price(self, kind: str, operand_bytes: float, axes: Axes) -> float:
         """Of all the collectives that it takes. A permute must keep to one span already."""
@@ -225,7 +238,8 @@ class Target:
     def _is_regular(self, grid: Grid) -> bool:
         """Where all sizes are powers of two and the order is the natural one, every group lies alike."""
         levels = self.machine.network.levels if self.machine else ()
-        return grid.natural and all(n.bit_count() == 1 for n in (len(grid.order), *(v.devices or 1 for v in levels)))
+        sizes = (len(grid.order), *(level.devices or 1 for level in levels))
+        return grid.natural and not self.places and all(size.bit_count() == 1 for size in sizes)
 
 
 def _frozen(value: Any) -> Hashable:

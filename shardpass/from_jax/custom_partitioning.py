@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING
 
 from jaxlib.mlir import ir
 
+from shardpass.from_jax import splicing
+from shardpass.from_jax.probing import Probed, probe
 from shardpass.graph.ops import SHARDING_RULE
 from shardpass.mlir import editing, source
 from shardpass.mlir.editing import CALLEE, callee, shape_of
 from shardpass.mlir.entry import entry_function
 from shardpass.options import Options
-from shardpass.pjrt import splicing
-from shardpass.pjrt.probing import Probed, probe
 from shardpass.placement.notation import hlo
 from shardpass.placement.notation.meshes import tile_indices
 from shardpass.placement.sharding import Sharding

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 
 from jaxlib.mlir import ir
 
+from shardpass.from_jax.probing import Probed
 from shardpass.frontend.encoder import ENTER, LEAVE
 from shardpass.frontend.ports import padded_shape
 from shardpass.mlir import editing
 from shardpass.mlir.editing import Value, shape_of, with_shape
 from shardpass.mlir.entry import entry_function
-from shardpass.pjrt.probing import Probed
 from shardpass.placement.notation import hlo
 from shardpass.placement.sharding import Sharding
 
