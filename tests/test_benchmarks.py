@@ -168,8 +168,8 @@ def test_replay_notices_a_change(tmp_path, capsys):
 
 def test_the_clock_runs_each_side_on_four_processes(tmp_path):
     (tmp_path / "t.toml").write_text('version = 1\nextends = "h100"')
-    results = cluster.on_processes(4, benchmark_clock.clocked, ["poisson_fft"], tmp_path / "t.toml", 2)
-    assert [len(side) for side in results["poisson_fft"][:3]] == [2, 2, 2]
+    results = cluster.on_processes(4, benchmark_clock.clocked, ["heat_3d"], tmp_path / "t.toml", 2)
+    assert [len(side) for side in results["heat_3d"][:3]] == [2, 2, 2]
 
 
 def test_a_ratio_by_the_clock_compares_rounds_of_one_number():

@@ -46,7 +46,7 @@ class Attrs(Interned):
     def string(self, name: str) -> str:
         """The content of a string attribute or the name in a symbol reference."""
         value = self.by_name.get(name, "")
-        return value.strip('"') if isinstance(value, str) else str(getattr(value, "value", ""))
+        return sdy.unquote(value) if isinstance(value, str) else str(getattr(value, "value", ""))
 
     def flag(self, name: str) -> bool:
         return name in self.by_name and self.text(name) in ("true", "unit")

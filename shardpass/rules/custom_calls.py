@@ -65,8 +65,9 @@ def custom_partitioning(op: Op) -> Rule:
     message = (
         "the body of this @CustomSPMDPartitioning call is not in the module: jax.experimental.custom_partitioning "
         "keeps it in a Python callback that only JAX's own process can reach. Give shardpass the Lowered and not its "
-        "text, run it under shardpass.pjrt.register or shardpass.pjrt.partitioning, write the function with jax.shard_map or as plain "
-        "JAX code, or supply its factors and per-device code with shardpass.register_custom_call"
+        "text, run it under shardpass.pjrt.register or shardpass.pjrt.partitioning, write the function with "
+        "jax.shard_map or as plain JAX code, or supply its factors and per-device code with "
+        "shardpass.register_custom_call"
     )
     raise ShardpassError(message, position_of(op.loc))
 

@@ -38,5 +38,5 @@ CLOCKED: dict[str, Callable[[], Workload]] = {
     "heat_3d": lambda: solvers.heat(Grid(x=2, y=2), 96, steps=32),
     "shallow_water": lambda: solvers.shallow_water(Grid(x=2, y=2), 768, steps=32),
     "conjugate_gradients_3d": lambda: solvers.conjugate_gradients(Grid(x=2, y=2), 96, steps=12),
-    "poisson_fft": lambda: solvers.poisson(Grid(x=2, y=2), 128),
+    "wave_3d": lambda: solvers.wave(Grid(x=2, y=2), 96, steps=12),
 }

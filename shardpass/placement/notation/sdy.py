@@ -158,6 +158,10 @@ def quote(name: str) -> str:
     return f'"{body.decode()}"'
 
 
+def unquote(literal: str) -> str:
+    return Scanner(literal).string() if "\\" in literal else literal.strip('"')
+
+
 def _symbol(name: str) -> str:
     return "@" + (name if _BARE_NAME.fullmatch(name) else quote(name))
 
