@@ -13,6 +13,7 @@ from shardpass.pipeline import Pass
 from shardpass.placement.sharding import count_devices
 from shardpass.solve.memos import known_devices
 from shardpass.stages import Annotated
+from shardpass.transforms.logical.named_calls import mark_named_calls
 from shardpass.tune.evaluation import Context
 
 
@@ -32,6 +33,8 @@ class ImportShardings(Pass, name="import-shardings"):
         if self.recount and self.num_partitions is not None:
             editing.set_count(program, editing.PARTITIONS, count_devices([self.num_partitions]))
         known = partial(known_devices, context.target)
-        graph = import_module(program, self.num_partitions, self.open_arguments, self.open_results, devices=known)
+        has, ports = context.target.capabilities, (self.open_arguments, self.open_results)
+        graph = import_module(program, self.num_partitions, *ports, devices=known, keeps=has.keeps)
+        mark_named_calls(graph, has)
         context.target.check_devices(graph.devices.size)
         return Annotated(graph)

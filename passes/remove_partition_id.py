@@ -15,11 +15,13 @@ class RemovePartitionId(Pass, name="remove-partition-id"):
     """Replace partition_id in a per-device module by one small all_to_all for each mesh axis, and replica_id by one.
 
     Where the target has no all_to_all, a reduce_scatter does.
-    `mesh` gives the sizes of the axes; by default they are those of the shardings of the signature.
+    `mesh` gives the sizes of the axes; by default those of the target's mesh, or of the signature's shardings.
     """
 
     mesh: tuple[int, ...] = ()
 
     def apply(self, program: PerDevice, context: Context) -> Adapted:
-        graph = without_ids(program.graph, program.ports[0], self.mesh, context.target.capabilities)
+        has = context.target.capabilities
+        sizes = self.mesh or has.wiring.wired_shape(program.graph.devices.size)
+        graph = without_ids(program.graph, program.ports[0], sizes, has)
         return Adapted(graph, program.ports, program.solved, program.remarks)

@@ -12,10 +12,14 @@ from shardpass.errors import Position, ShardpassError
 ENTRY_POINT_GROUP = "shardpass.extensions"
 
 
+def is_file(target: str) -> bool:
+    return target.endswith(".py") or os.sep in target
+
+
 def load(target: str) -> None:
     """Import a module by its name, or a Python file by its path."""
     try:
-        if target.endswith(".py") or os.sep in target:
+        if is_file(target):
             _import_file(target)
         else:
             importlib.import_module(target)

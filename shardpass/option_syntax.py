@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import re
 from typing import TypeAlias
@@ -48,6 +49,18 @@ def parse_link(text: str) -> tuple[str, Link]:
     if bandwidth == 0 or not math.isfinite(latency or 0):
         raise ValueError(f"a link needs a bandwidth above 0 and a finite latency, unlike '{text}'")
     return match[1], Link(bandwidth, latency)
+
+
+def parse_setting(text: str) -> tuple[str, str | int | float | bool]:
+    """`count=8`: a value that reads as JSON has that type, and any other is text."""
+    key, assigned, value = text.partition("=")
+    if not key or not assigned:
+        raise ValueError(f"expected KEY=VALUE, such as cpu_device_count=8, not '{text}'")
+    try:
+        typed = json.loads(value)
+    except ValueError:
+        return key, value
+    return key, typed if isinstance(typed, str | int | float) else value
 
 
 def parse_mesh(text: str) -> MeshAxes:

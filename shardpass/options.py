@@ -7,15 +7,14 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from shardpass import option_syntax as syntax
 from shardpass.errors import ShardpassError
 from shardpass.target.capabilities import REDUCTIONS
 from shardpass.target.files import load
-from shardpass.target.target import Link, Target
+from shardpass.target.target import Form, Link, Target
 
-Form: TypeAlias = Literal["partition", "replica", "wrapped", "external"]
 # For each dimension: no axis, one axis, or several, major first. JAX's PartitionSpec is one.
 Spec: TypeAlias = Sequence[str | Sequence[str] | None]
 INPUT, PARTITIONING, BACK_END = "completing the input", "partitioning", "fitting a back end"
@@ -213,16 +212,21 @@ class Options:
         any_pipeline=True,
     )
     form: Form = _option(  # noqa: RUF009 (it gives a field)
-        "partition",
+        None,
         BACK_END,
         "--form FORM",
-        "The calling convention of the result: `partition`, `replica`, `wrapped` or `external`.",
+        "The calling convention of the result: `partition`, `replica`, `wrapped` or `external`. "
+        "By default the target's, or else `partition`.",
         str,
         ("partition", "replica", "wrapped", "external"),
         any_pipeline=True,
     )
 
     def __post_init__(self) -> None:
+        if not isinstance(self.target, str | os.PathLike | Target | None):
+            raise ShardpassError(f"target is the name of a built-in target or the path of a file, not {self.target!r}")
+        if self.form is None:
+            object.__setattr__(self, "form", "partition" if self.target is None else self.make_target().form)
         for name, declared in DECLARATIONS.items():
             value, least = getattr(self, name), declared.least
             if declared.choices and value not in declared.choices:
@@ -230,8 +234,6 @@ class Options:
                 raise ShardpassError(f"{name} is one of {', '.join(others)} or {last}, not {value!r}")
             if least is not None and value is not None and not (isinstance(value, int | float) and value >= least):
                 raise ShardpassError(f"{name} is a number of at least {least}, not {value!r}")
-        if not isinstance(self.target, str | os.PathLike | Target | None):
-            raise ShardpassError(f"target is the name of a built-in target or the path of a file, not {self.target!r}")
         if self.fail_over_budget and self.memory_budget is None and self.make_target().machine is None:
             raise ShardpassError("failing over the budget needs a memory budget, or a target that states its memory")
         if self.form == "wrapped" and (self.id_argument or self.device is not None):

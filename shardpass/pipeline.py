@@ -60,6 +60,7 @@ PIPELINE = (
     Row(Phase.ANNOTATE, "import-shardings", fields="num_partitions recount open_arguments open_results"),
     Row(Phase.ANNOTATE, "simplify"),
     Row(Phase.ANNOTATE, "auto-shard", lambda o, t: o.auto),
+    Row(Phase.ANNOTATE, "place-axes", lambda o, t: o.optimize and not o.auto and t.capabilities.wiring.limits_groups),
     Row(Phase.PROPAGATE, "spread-shardings"),
     Row(Phase.PROPAGATE, "unfold-reshapes"),
     Row(Phase.PROPAGATE, "fuse-ops"),
@@ -84,7 +85,7 @@ PIPELINE = (
     Row(Phase.ADAPT, "remove-partition-id", lambda o, t: not (t.partition_id or o.id_argument)),
     Row(Phase.ADAPT, "make-async", lambda o, t: t.overlap == "async" and o.form != "external"),
     Row(Phase.ADAPT, "to-replica-form", lambda o, t: o.form == "replica"),
-    Row(Phase.ADAPT, "to-wrapped-form", lambda o, t: o.form == "wrapped"),
+    Row(Phase.ADAPT, "to-wrapped-form", lambda o, t: o.form == "wrapped", "any_signature"),
     Row(Phase.ADAPT, "to-external-form", lambda o, t: o.form == "external"),
     Row(Phase.ADAPT, "expand-missing-ops", lambda o, t: t.capabilities != EVERYTHING),
     Row(Phase.ADAPT, "compact-groups", lambda o, t: t.compact_groups and o.form in ("partition", "replica")),
@@ -155,11 +156,19 @@ def names_in(phase: Phase) -> list[str]:
 
 
 def default_passes(
-    options: Options, first: Phase = Phase.COMPLETE, last: Phase = Phase.ADAPT, *, keep_signature: bool = False
+    options: Options,
+    first: Phase = Phase.COMPLETE,
+    last: Phase = Phase.ADAPT,
+    *,
+    keep_signature: bool = False,
+    any_signature: bool = False,
 ) -> list[Pass]:
-    """With `keep_signature`, arguments and results keep their propagated layouts."""
+    """With `keep_signature`, arguments and results keep their propagated layouts.
+
+    With `any_signature`, the caller passes tiles, and does not read the shardings off the wrapped form.
+    """
     target = options.make_target()
-    values = options.pass_fields() | {"keep_signature": keep_signature}
+    values = options.pass_fields() | {"keep_signature": keep_signature, "any_signature": any_signature}
     rows = (row for row in PIPELINE if first <= row.phase <= last and row.when(options, target))
     return [create(row.name, **{name: values[name] for name in row.fields.split()}) for row in rows]
 

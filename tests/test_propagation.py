@@ -14,6 +14,7 @@ from shardpass.mlir import compat, source
 from shardpass.placement.devices import mesh_refs
 from shardpass.placement.notation import sdy
 from shardpass.placement.sharding import Mesh
+from shardpass.solve.composites import composite_rule
 from shardpass.solve.problem import Problem
 from shardpass.solve.propagation import propagate
 from shardpass.solve.signature import Signatures
@@ -185,7 +186,7 @@ def ours(text):
     """The layouts of @main's values, by line and result number."""
     graph = import_module(source.read(text))
     remove_dead_ops(graph.functions[0].body)
-    problem = Problem(graph.functions[0], Signatures(graph.devices, Target()))
+    problem = Problem(graph.functions[0], Signatures(graph.devices, Target(), composite_rule))
     propagate(problem)
     found = {}
     for value, edge in problem.edges.items():

@@ -9,7 +9,7 @@ from jax import lax
 from traced import lowered, sharded
 
 import shardpass
-from shardpass.verification.cpu import Executable, load_lapack
+from shardpass.verification.clients import Executable, load_lapack
 from shardpass.verification.placement import Placement
 from shardpass.verification.samples import Round, Sampler
 

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import shardpass
 from shardpass import extensions, pipeline
-from shardpass.cli.option_flags import add_flags, given_options, keeping_messages
+from shardpass.cli.option_flags import add_flags, add_plugin_options, given_options, keeping_messages
 from shardpass.option_syntax import parse_bytes, parse_count
 from shardpass.options import DECLARATIONS, Options
 from shardpass.pipeline import Pass, Phase, default_passes
@@ -93,7 +93,8 @@ class _Parser(argparse.ArgumentParser):
 
         self._section = self.add_argument_group("checks")
         self._add("--verify", "run the result on CPU devices and compare it with the unpartitioned program")
-        self._add("--verify-on", "likewise on this back end", choices=("xla", "interpreter", "iree"))
+        self._add("--verify-on", "likewise on xla, interpreter, iree or a PJRT plugin, by its path", metavar="BACKEND")
+        add_plugin_options(self._section)
         self._add("--seed", "the seed of --verify's data (default 0)", metavar="N", type=parse_count, default=0)
         self._add("--fail-on-fallback", "fail if any op is computed replicated for want of a cheaper way")
         self._add("--max-bytes", "fail if one device receives more than this", metavar="SIZE", type=parse_bytes)
@@ -157,6 +158,12 @@ def _check(arguments: Arguments) -> None:
             raise ValueError(f"{flag} writes one module, so it cannot go with --split-input-file")
         if arguments.output == "-" and sys.stdout.isatty():
             raise ValueError(f"{what} is not for a terminal; give -o FILE")
+    if arguments.verify_on is not None:
+        from shardpass.verification.back_ends import back_end_of
+
+        back_end_of(arguments.verify_on, dict(arguments.plugin_option))
+    elif arguments.plugin_option:
+        raise ValueError("--plugin-option needs --verify-on with the path of a plugin")
     _check_reports(arguments)
     _check_planning(arguments)
     for name in arguments.mlir_print_ir_after:

@@ -175,6 +175,8 @@ class _Invocation:
                     piece,
                     self._of_every_device(program.written(), piece),
                     backend=self.flags.verify_on,
+                    plugin_options=dict(self.flags.plugin_option),
+                    target=program.target,
                     seed=self.flags.seed,
                     filename=self.name,
                     argument_shapes=self.flags.options.argument_shapes,

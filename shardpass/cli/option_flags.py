@@ -6,6 +6,7 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
+from shardpass.option_syntax import parse_setting
 from shardpass.options import DECLARATIONS, Options
 
 
@@ -24,6 +25,12 @@ def add_flags(parser: argparse.ArgumentParser, *, per_program: bool) -> None:
             settings, meaning = {"action": "store_false"}, f"Turn off: {meaning[0].lower()}{meaning[1:]}"
         add = sections[declared.section].add_argument
         add(flag, dest=name, default=argparse.SUPPRESS, help=meaning.replace("`", ""), **settings)
+
+
+def add_plugin_options(parser: argparse._ActionsContainer) -> None:
+    meaning = "create the plugin's client with this option; repeatable"
+    convert = keeping_messages(parse_setting)
+    parser.add_argument("--plugin-option", action="append", default=[], metavar="KEY=VALUE", type=convert, help=meaning)
 
 
 def given_options(flags: argparse.Namespace) -> dict[str, Any]:

@@ -7,9 +7,10 @@ import re
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
+from shardpass.analysis.loops import trip_count
 from shardpass.errors import ShardpassError
 from shardpass.graph.exchange import is_ragged_exchange
-from shardpass.graph.ops import COLLECTIVES, CONTROL_FLOW, Op
+from shardpass.graph.ops import COLLECTIVES, CONTROL_FLOW, Block, Op, is_kept_composite
 from shardpass.rules.elementwise import ELEMENTWISE
 from shardpass.rules.lookup import likeness, rule_for
 from shardpass.rules.rule import Rule
@@ -59,10 +60,22 @@ class Work:
         key = likeness(op)
         if key not in self._known:
             try:
-                self._known[key] = flops_of(op, self._rule_of(op))
+                self._known[key] = (
+                    self._of_all(op.regions[0]) if is_kept_composite(op) else flops_of(op, self._rule_of(op))
+                )
             except ShardpassError:  # the factors that a custom call states are those of the global call
                 self._known[key] = Flops(is_known=False)
         return self._known[key]
+
+    def _of_all(self, block: Block) -> Flops:
+        """All run at the rate of the largest part."""
+        parts = [_NONE]
+        for op in block.ops:
+            if op.name in CONTROL_FLOW:
+                parts += (each._replace(total=each.total * trip_count(op)) for each in map(self._of_all, op.regions))
+            else:
+                parts.append(self.of(op))
+        return max(parts, key=lambda each: each.total)._replace(total=sum(each.total for each in parts))
 
     def flops(self, op: Op) -> float:
         return self.of(op).total

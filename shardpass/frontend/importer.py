@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxlib.mlir import ir
@@ -10,11 +10,11 @@ from jaxlib.mlir import ir
 from shardpass.errors import ShardpassError
 from shardpass.frontend import manual
 from shardpass.frontend.decoder import SHARDY_MARKS, XLA_MARKS, Decoder, MakeDevices, frontend, mentions, stripped
-from shardpass.frontend.inliner import Inliner, callee_of
+from shardpass.frontend.inliner import Inliner, all_ops, callee_of
 from shardpass.frontend.xla_output import lacks_device_count, refuse_partitioned
 from shardpass.graph.attrs import Attrs
 from shardpass.graph.module import Graph
-from shardpass.graph.ops import Block, Function, Nesting, Op, leaf_ranges
+from shardpass.graph.ops import Function, Nesting, leaf_ranges
 from shardpass.graph.reader import Reader
 from shardpass.limits import MAX_DEVICES, MAX_INLINED_OPS
 from shardpass.mlir import composites, editing
@@ -35,6 +35,7 @@ def import_module(
     *,
     converting: bool = False,
     devices: MakeDevices = Devices,
+    keeps: Callable[[str], bool] = lambda composite: False,
 ) -> Graph:
     """A graph for `converting` is never partitioned, so it may have any shapes, and calls of unannotated functions."""
     attrs, reader = Attrs(dict(module.operation.attributes.items())), Reader(any_shape=converting)
@@ -69,7 +70,7 @@ def import_module(
         functions = {name: functions[name] for name in inlined}
     _check_inlined_size(entries + helpers, functions)
     has_xla_arguments = any("mhlo.sharding" in each for each in entries[0].argument_attrs)
-    inliner = Inliner(decoder, functions, regions)
+    inliner = Inliner(decoder, functions, regions, keeps)
     alone = len(entries) == 1 and not helpers
     imported = [inliner.entry(entry, consume=alone) for entry in entries]
     helpers = list(map(inliner.helper, helpers))
@@ -136,18 +137,11 @@ def declared_meshes(module: ir.Module) -> dict[str, Mesh]:
     return (sdy.parse_meshes(listed) if listed else {}) | editing.declared_meshes(module)
 
 
-def _all_ops(block: Block) -> Iterator[Op]:
-    for op in block.ops:
-        yield op
-        for region in op.regions:
-            yield from _all_ops(region)
-
-
 def _annotated_functions(symbols: list[Any], functions: Mapping[str, Function]) -> set[str]:
     """Those with annotations, and those that call one. The graph has no tuples to pass, so a tuple counts as one."""
     found = {editing.name_of(op) for op in filter(_is_definition, symbols) if mentions(op, SHARDY_MARKS, XLA_MARKS)}
     found |= {name for name, each in functions.items() if {*each.nesting[0], *each.nesting[1]} - {None}}
-    callees = {name: set(map(callee_of, _all_ops(each.body))) for name, each in functions.items()}
+    callees = {name: set(map(callee_of, all_ops(each.body))) for name, each in functions.items()}
     while callers := {name for name in functions.keys() - found if not found.isdisjoint(callees[name])}:
         found |= callers
     return found
@@ -160,7 +154,7 @@ def _check_inlined_size(entries: list[Function], functions: Mapping[str, Functio
     def size_of(function: Function) -> int:
         stack.append(function.name)
         total = 0
-        for op in _all_ops(function.body):
+        for op in all_ops(function.body):
             total += 1
             if op.name in ("func.call", "stablehlo.composite") and (name := callee_of(op) or "") in functions:
                 if name in stack:

@@ -17,6 +17,8 @@ from shardpass.frontend.frame import Frame, Handler
 from shardpass.graph.attrs import NO_ATTRS, Attrs, quoted
 from shardpass.graph.ops import (
     CALL,
+    COLLECTIVES,
+    COMPOSITE,
     CONTROL_FLOW,
     DEVICE_ID,
     FRONTEND,
@@ -34,6 +36,21 @@ from shardpass.graph.ops import (
 from shardpass.mlir.editing import CALLEE
 from shardpass.mlir.locations import position_of
 from shardpass.placement.layout import Annotation
+
+_REGION_EDGES = (
+    "SPMDFullToShardShape",
+    "SPMDShardToFullShape",
+    "xla.sdy.GlobalToLocalShape",
+    "xla.sdy.LocalToGlobalShape",
+)
+
+
+def all_ops(block: Block) -> Iterator[Op]:
+    """Those of scalar bodies too."""
+    for op in block.ops:
+        yield op
+        for region in op.regions:
+            yield from all_ops(region)
 
 
 def callee_of(op: Op) -> str | None:
@@ -83,9 +100,16 @@ def _shell(source: Function) -> Function:
 
 
 class Inliner:
-    """`regions` has what is stated of the manual regions that are spelled as calls."""
+    """`regions` has what is stated of the manual regions that are spelled as calls. It `keeps` some composites."""
 
-    def __init__(self, decoder: Decoder, functions: Mapping[str, Function], regions: Mapping[Op, Attrs]) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        functions: Mapping[str, Function],
+        regions: Mapping[Op, Attrs],
+        keeps: Callable[[str], bool],
+    ) -> None:
+        self._keeps = keeps
         self._decoder, self._functions, self._regions = decoder, functions, regions
         self._constraints, self._bodies = Constraints(decoder), ScalarBodies()
         self._boundaries = Boundaries(decoder, self._constraints, regions)
@@ -96,7 +120,7 @@ class Inliner:
         self._manual_regions: list[ManualRegion] = []
         self._handlers: dict[str, Handler] = {
             "func.call": self._call,
-            "stablehlo.composite": self._call,
+            COMPOSITE: self._composite,
             "sdy.named_computation": self._named_computation,
             "sdy.manual_computation": self._manual_computation,
             **self._constraints.handlers,
@@ -246,6 +270,34 @@ class Inliner:
             with self._one_region(frame, inner):
                 results = self._run_function(callee, operands, inner)
         return self._constraints.bind(op, self._constraints.add_all(results, outputs, op, frame), frame)
+
+    def _composite(self, op: Op, operands: list[Value], frame: Frame) -> Sequence[Value]:
+        """One that stays is opaque to shardings, so annotations inside it mean nothing."""
+        callee = self._functions.get(callee_of(op) or "")
+        if callee is None or op.regions or not self._keeps(op.attrs.string("name")):
+            return self._call(op, operands, frame)
+        is_per_device = self._decoder.devices.size == 1 or manual.is_wholly_manual(frame.manual)
+        if {*callee.nesting[0], *callee.nesting[1]} - {None} or not self._is_one_kernel(callee, is_per_device):
+            return self._call(op, operands, frame)
+        kept = Op(op.name, operands, map(type_of, op.results), op.attrs.without("decomposition"), loc=op.loc)
+        results = self._plain(kept, operands, frame)
+        made = next(each for each in reversed(frame.ops) if each.name == COMPOSITE)
+        made.regions = (self.helper(callee).body,)
+        self._bodies.close(made)
+        return results
+
+    def _is_one_kernel(self, function: Function, is_per_device: bool) -> bool:
+        """Not with a manual region inside. Nor, in global code, with what would happen anew on each device."""
+        for op in all_ops(function.body):
+            if op.name == "sdy.manual_computation" or op.attrs.string("call_target_name") in _REGION_EDGES:
+                return False
+            if not is_per_device and (is_effect(op) or op.name in COLLECTIVES or op.name == "stablehlo.partition_id"):
+                return False
+            if (name := callee_of(op)) and not (
+                name in self._functions and self._is_one_kernel(self._functions[name], is_per_device)
+            ):
+                return False
+        return True
 
     def _named_computation(self, op: Op, operands: list[Value], frame: Frame) -> Sequence[Value]:
         inputs, outputs = self._boundaries.side(op, op.operands, INPUTS), self._boundaries.side(op, op.results, OUTPUTS)

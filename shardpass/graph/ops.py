@@ -17,6 +17,7 @@ WHILE = "stablehlo.while"
 BRANCHES = frozenset({"stablehlo.case", "stablehlo.if"})
 CALL = "shardpass.call"  # a call that must stay one; its region is the callee, which reads its arguments from outside
 CONTROL_FLOW = BRANCHES | {WHILE, CALL}
+COMPOSITE = "stablehlo.composite"  # one that stays; like a scalar body, its region is its decomposition, and shared
 BARRIER = "stablehlo.optimization_barrier"
 
 # What is left of the annotations after import: see ConstraintOp and BoundaryOp.
@@ -50,6 +51,10 @@ CAPTURED = "shardpass.captured"  # how many trailing operands are values that th
 DEVICE_ID = "shardpass.device"  # the device of a maximal sharding, which alone may run the op
 FILLED = "shardpass.filled"  # the share of a ragged product's rows that are expected to be in a group
 ORIGINAL = "shardpass.original"  # clones the MLIR op, as the bindings cannot hold a complex dense attribute
+POSITIONS = "shardpass.positions"  # the operand of an argmax that counts along the reduced dimension
+ACTS_AS = "shardpass.acts_as"  # what the target says of a custom call: "identity" or "pointwise"
+MARKS = "shardpass.marks"  # the number of the argument that such an identity is applied to
+UNWRITTEN = frozenset({TUPLES, CAPTURED, DEVICE_ID, FILLED, ORIGINAL, POSITIONS, ACTS_AS, MARKS})
 
 # Tuples are flattened on reading. A nesting is None for a leaf, and a tuple of nestings for a tuple.
 Nesting = tuple["Nesting", ...] | None
@@ -292,6 +297,10 @@ def is_effect(op: Op) -> bool:
     if "has_side_effect" in op.attrs.by_name:  # JAX marks a placement so only to keep it from being merged
         return op.attrs.flag("has_side_effect") and op.attrs.string("call_target_name") != PLACEMENT
     return op.name in _EFFECTS
+
+
+def is_kept_composite(op: Op) -> bool:
+    return op.name == COMPOSITE and "decomposition" not in op.attrs
 
 
 def is_placed(op: Op) -> bool:

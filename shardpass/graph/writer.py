@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from jaxlib.mlir import ir
@@ -13,16 +14,16 @@ from shardpass.graph.ops import (
     CALL,
     CAPTURED,
     COLLECTIVES,
-    DEVICE_ID,
-    FILLED,
     ORIGINAL,
     TUPLES,
+    UNWRITTEN,
     Block,
     Function,
     Nesting,
     Op,
     Value,
     captures,
+    is_kept_composite,
 )
 from shardpass.graph.types import Type
 
@@ -38,6 +39,7 @@ class Writer:
         self._types: dict[Type, ir.Type] = {}
         self._attrs: dict[Attrs, dict[str, ir.Attribute]] = {}
         self._values: dict[Value, Any] = {}
+        self._decompositions: dict[Block, ir.Attribute] = {}
         self._channel = first_channel
 
     def attributes(self, attrs: Attrs) -> dict[str, ir.Attribute]:
@@ -46,7 +48,7 @@ class Writer:
             found = self._attrs[attrs] = {
                 name: ir.Attribute.parse(value) if isinstance(value, str) else value
                 for name, value in attrs.items
-                if name not in (TUPLES, CAPTURED, DEVICE_ID, FILLED, ORIGINAL)
+                if name not in UNWRITTEN
             }
         return found
 
@@ -92,6 +94,8 @@ class Writer:
                 attributes = self.attributes(attrs)
             if op.name == CALL:
                 values.update(zip(op.results, self._call(op, attributes, loc, ip)))
+            elif op.regions and is_kept_composite(op):
+                values.update(zip(op.results, self._composite(op, operands, attributes, loc, ip)))
             elif ORIGINAL in attrs.by_name:
                 values.update(zip(op.results, self._cloned(op, operands, attributes, ip)))
             elif op.regions or TUPLES in attrs.by_name or op.name in COLLECTIVES or len(op.results) != 1:
@@ -103,22 +107,37 @@ class Writer:
 
     def _call(self, op: Op, attributes: dict[str, Any], loc: Any, ip: ir.InsertionPoint) -> Any:
         """The region becomes a function of its own, which takes the values that it reads from outside."""
-        body, stem = op.regions[0], attributes["callee"].value
+        body = op.regions[0]
+        outside = {value: self._values[value] for value in captures(body)}
+        callee = self._callee(attributes["callee"].value, Block(list(outside), body.ops, body.results), loc)
+        self._values.update(outside)
+        attributes, outputs = {**attributes, "callee": callee}, [self._type(value.type) for value in op.results]
+        return ir.Operation.create("func.call", outputs, [*outside.values()], attributes, loc=loc, ip=ip).results
+
+    def _composite(
+        self, op: Op, operands: list[Any], attributes: dict[str, Any], loc: Any, ip: ir.InsertionPoint
+    ) -> Any:
+        body = op.regions[0]
+        if body not in self._decompositions:
+            self._decompositions[body] = self._callee(f"{attributes['name'].value}.impl", body, loc)
+        attributes = {**attributes, "decomposition": self._decompositions[body]}
+        outputs = [self._type(value.type) for value in op.results]
+        return ir.Operation.create(op.name, outputs, operands, attributes, loc=loc, ip=ip).results
+
+    def _callee(self, stem: str, body: Block, loc: Any) -> ir.Attribute:
+        """A new private function."""
         names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(len(self._symbols))))
         name = next(name for name in names if name not in self._symbols)
         self._symbols.add(name)
-        outside = {value: self._values[value] for value in captures(body)}
-        inputs, outputs = ([self._type(value.type) for value in side] for side in (outside, op.results))
+        inputs, outputs = ([self._type(value.type) for value in side] for side in (body.arguments, body.results))
         header = {
             "sym_name": ir.StringAttr.get(name),
             "sym_visibility": ir.StringAttr.get("private"),
             "function_type": ir.TypeAttr.get(ir.FunctionType.get(inputs, outputs)),
         }
         callee = ir.Operation.create("func.func", attributes=header, regions=1, loc=loc, ip=self._top)
-        self._block(callee.regions[0], Block(list(outside), body.ops, body.results, "func.return"), [], loc)
-        self._values.update(outside)
-        attributes = {**attributes, "callee": ir.FlatSymbolRefAttr.get(name)}
-        return ir.Operation.create("func.call", outputs, [*outside.values()], attributes, loc=loc, ip=ip).results
+        self._block(callee.regions[0], replace(body, terminator="func.return"), [], loc)
+        return ir.FlatSymbolRefAttr.get(name)
 
     def _cloned(self, op: Op, operands: list[Any], attributes: dict[str, ir.Attribute], ip: ir.InsertionPoint) -> Any:
         made = op.attrs.by_name[ORIGINAL](ip).operation

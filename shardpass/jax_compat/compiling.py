@@ -8,7 +8,7 @@ import inspect
 import threading
 from collections.abc import Callable, Mapping, MutableMapping
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Protocol
 
 from jaxlib import xla_client
 from jaxlib.mlir import ir
@@ -16,12 +16,26 @@ from jaxlib.mlir import ir
 from shardpass.errors import ShardpassError
 from shardpass.jax_compat.interface import CompileError, bound, private
 
-# From a module and serialised compile options to those that the back end gets. It must be hashable.
-Rewrite = Callable[[ir.Module, bytes], tuple[ir.Module, bytes]]
+Arguments = dict[str, Any]
+
+
+class Rewrite(Protocol):
+    """What happens to a program and its serialised compile options. It must be hashable."""
+
+    def before_cache(self, module: ir.Module, options: bytes) -> ir.Module:
+        """The module by which the persistent cache is searched."""
+
+    def key(self) -> str:
+        """All else that decides what `after_cache` gives."""
+
+    def after_cache(self, module: ir.Module, options: bytes) -> tuple[ir.Module, bytes]:
+        """What the back end gets, if the cache has nothing."""
+
 
 _installing = threading.Lock()
 _current_rewrite: Any = None
 _before_plugin: Callable[[ir.Module, bytes], ir.Module] | None = None
+_plugin_key: Callable[[], str] = str
 
 
 def backends_started() -> bool:
@@ -35,7 +49,7 @@ def has_backend(name: str) -> bool:
 def register_plugin(
     name: str,
     capsule: object,
-    options: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None,
+    keywords: Mapping[str, Any],
     before: Callable[[ir.Module, bytes], ir.Module],
     key: Callable[[], str],
 ) -> None:
@@ -43,12 +57,11 @@ def register_plugin(
 
     That cache's key gets what `key` gives at each compilation, as JAX reads a platform's version only once.
     """
-    global _before_plugin
-    register = bound("jax._src.xla_bridge:register_plugin", name, c_api=capsule, options=options)
+    global _before_plugin, _plugin_key
+    register = bound("jax._src.xla_bridge:register_plugin", name, c_api=capsule, **keywords)
     register_profiler = private("jax._src.lib:_profiler.register_plugin_profiler")
     _intercept_compilation()
-    _extend_cache_keys(key)
-    _before_plugin = before
+    _before_plugin, _plugin_key = before, key
     register()
     register_profiler(capsule)  # JAX does this only for a plugin that it loads by its path
 
@@ -56,7 +69,7 @@ def register_plugin(
 def rewriting_programs(rewrite: Rewrite) -> AbstractContextManager[None]:
     """A context in which this thread's programs for several devices pass through `rewrite` before they compile.
 
-    `rewrite` is in the key of JAX's caches in memory, and the persistent cache sees only what it returns.
+    `rewrite` itself is in the key of JAX's caches in memory.
     """
     _intercept_compilation()
     context: AbstractContextManager[None] = _current_rewrite(rewrite)
@@ -81,47 +94,57 @@ def _intercept_compilation() -> None:
     with _installing:
         if _current_rewrite is not None:
             return
-        original = private("jax._src.compiler:compile_or_get_cached", "backend", "computation", "compile_options")
-        signature, _current_rewrite = inspect.signature(original), private("jax:make_user_context")(None)
-
-        @functools.wraps(original)
-        def compile_or_get_cached(*args: Any, **kwargs: Any) -> Any:
-            given = signature.bind(*args, **kwargs)  # the order of the parameters differs between releases
-            _rewrite(given.arguments)
-            return original(*given.args, **given.kwargs)
-
-        private("jax._src:compiler").compile_or_get_cached = compile_or_get_cached
+        cached = private("jax._src.compiler:compile_or_get_cached", "backend", "computation", "compile_options")
+        afresh = private("jax._src.compiler:backend_compile_and_load", "module", "options")
+        key = private("jax._src.cache_key:get", "backend", "compile_options")
+        _current_rewrite = private("jax:make_user_context")(None)
+        private("jax._src:compiler").compile_or_get_cached = _around(cached, _before_cache)
+        private("jax._src:compiler").backend_compile_and_load = _around(afresh, _after_cache)
+        private("jax._src:cache_key").get = _around(key, _cache_key)
 
 
-@functools.cache
-def _extend_cache_keys(key: Callable[[], str]) -> None:
-    original = private("jax._src.cache_key:get", "backend")
+def _around(original: Callable[..., Any], ours: Callable[[Arguments, Callable[[], Any]], Any]) -> Callable[..., Any]:
+    """`ours` gets the arguments by name, as their order differs between releases. It may change them first."""
     signature = inspect.signature(original)
 
     @functools.wraps(original)
-    def get(*args: Any, **kwargs: Any) -> str:
-        own: str = original(*args, **kwargs)
-        if not _is_ours(signature.bind(*args, **kwargs).arguments["backend"]):
-            return own
-        name = own.rpartition("-")[0]  # the key is a file's name, so it must not grow
-        return f"{name}-{hashlib.sha256((own + key()).encode()).hexdigest()}"
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs)
+        return ours(given.arguments, lambda: original(*given.args, **given.kwargs))
 
-    private("jax._src:cache_key").get = get
+    return replacement
+
+
+def _rewrite_for(options: Any) -> Rewrite | None:
+    rewrite: Rewrite | None = _current_rewrite.value if options.num_partitions > 1 else None
+    return rewrite
 
 
 def _is_ours(backend: Any) -> bool:
-    return "\nshardpass " in backend.platform_version
+    return _before_plugin is not None and "\nshardpass " in backend.platform_version
 
 
-def _rewrite(arguments: dict[str, Any]) -> None:
+def _before_cache(arguments: Arguments, call: Callable[[], Any]) -> Any:
     module, options = arguments["computation"], arguments["compile_options"]
-    if options.num_partitions == 1:
-        return
-    if rewrite := _current_rewrite.value:
-        arguments["computation"], serialized = rewrite(module, options.SerializeAsString())
-        arguments["compile_options"] = xla_client.CompileOptions.ParseFromString(serialized)
-    elif _before_plugin and _is_ours(arguments["backend"]):
+    if rewrite := _rewrite_for(options):
+        arguments["computation"] = rewrite.before_cache(module, options.SerializeAsString())
+    elif options.num_partitions > 1 and _before_plugin and _is_ours(arguments["backend"]):
         try:
             arguments["computation"] = _before_plugin(module, options.SerializeAsString())
         except ShardpassError as error:
             raise CompileError(error.message, error.position) from None
+    return call()
+
+
+def _after_cache(arguments: Arguments, call: Callable[[], Any]) -> Any:
+    if rewrite := _rewrite_for(options := arguments["options"]):
+        arguments["module"], serialized = rewrite.after_cache(arguments["module"], options.SerializeAsString())
+        arguments["options"] = xla_client.CompileOptions.ParseFromString(serialized)
+    return call()
+
+
+def _cache_key(arguments: Arguments, call: Callable[[], str]) -> str:
+    own, rewrite = call(), _rewrite_for(arguments["compile_options"])
+    ours = (rewrite.key() if rewrite else "") + (_plugin_key() if _is_ours(arguments["backend"]) else "")
+    name = own.rpartition("-")[0]  # the key is a file's name, so it must not grow
+    return f"{name}-{hashlib.sha256((own + ours).encode()).hexdigest()}" if ours else own

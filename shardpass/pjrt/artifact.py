@@ -10,7 +10,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from shardpass.errors import ShardpassError
-from shardpass.frontend.ports import ARGUMENT_SHARDINGS
+from shardpass.frontend.ports import ARGUMENT_SHARDINGS, RESULT_SHARDINGS
 from shardpass.mlir import compat, editing
 from shardpass.mlir.locations import error_from, position_of
 from shardpass.mlir.source import artifact_version
@@ -43,8 +43,8 @@ def _writable(asked: str) -> str:
 
 def serialize(module: ir.Module, version: str) -> bytes:
     """`module`, which this consumes, with what is newer than `version` expanded as a PJRT host would expand it."""
-    # On seeing this, MHLO's verifier looks for a func.func, so a reader that knows MHLO would reject the artifact.
-    editing.pop(module.operation, ARGUMENT_SHARDINGS)
+    # MHLO's verifier cannot make sense of these in an artifact, so a reader that knows MHLO would reject it.
+    editing.drop(module.operation, ARGUMENT_SHARDINGS, RESULT_SHARDINGS)
     cannot = f"the program cannot be written as StableHLO {version}: "
     mixed = _numbers(version) >= _numbers(_FIRST_MIXED)
     others = [op for op in editing.operations(module.operation) if not op.name.startswith(_VERSIONED)]

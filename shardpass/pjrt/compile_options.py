@@ -10,9 +10,9 @@ from enum import IntEnum
 from shardpass.errors import ShardpassError
 from shardpass.mlir import hlo_layouts
 from shardpass.mlir.hlo_formats import ConfigField
-from shardpass.options import Form
 from shardpass.pjrt.xla_passes import without_partitioner
 from shardpass.protobuf import Message
+from shardpass.target.target import Form
 
 _ARGUMENT_LAYOUTS, _TUPLED_ARGUMENTS, _BUILD = 1, 2, 3
 

@@ -18,7 +18,7 @@ from shardpass.mlir import editing
 from shardpass.mlir.source import read
 from shardpass.options import Options
 from shardpass.pipeline import default_passes
-from shardpass.pjrt import cache_keys, inspection
+from shardpass.pjrt import cache_keys, dumping, inspection
 from shardpass.pjrt.compile_options import CompileOptions
 from shardpass.program import Program
 
@@ -26,7 +26,12 @@ _AUTO = "mhlo.use_auto_spmd_partitioning"  # where an HLO module asks for what t
 
 
 def partition_for(
-    given: CompileOptions, source: bytes | ir.Module, options: dict[str, Any], answers: Sequence[bytes] | None = None
+    given: CompileOptions,
+    source: bytes | ir.Module,
+    options: dict[str, Any],
+    answers: Sequence[bytes] | None = None,
+    *,
+    any_signature: bool,
 ) -> api.Partitioned:
     """Partition as the host's options ask. Remarks and warnings are logged, as `jax.jit` returns none.
 
@@ -36,18 +41,19 @@ def partition_for(
     `answers` are those that the host's callbacks have given so far, if it offers any from another process.
     """
     chosen = _options(given, options)
-    with api.working_on("<input>"):
+    with dumping.dumped(source) as dump, api.working_on("<input>"):
         module = read(source)
         if answers is not None and custom_partitioning.is_in(module.operation):
             module = _with_remote_code(module, given, answers)
+        dump.input(module)
         splicing.unwrap_markers(module)
         module_asks = str(editing.pop(module.operation, _AUTO)) == "true"
         if given.num_partitions > 1 and (given.asks_for_auto or module_asks):
             chosen = _automatic(chosen, given.auto_mesh)
         inspection.answer(module, chosen)
         program = Program(module, chosen)
-        program.run(default_passes(chosen, keep_signature=True))
-        result = api.Partitioned(program)
+        program.run(default_passes(chosen, keep_signature=True, any_signature=any_signature))
+        dump.output(result := api.Partitioned(program))
     for level, said in ((logging.INFO, result.remarks), (logging.WARNING, result.warnings)):
         for each in said:
             logging.getLogger("shardpass").log(level, "%s", each)

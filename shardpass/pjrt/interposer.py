@@ -13,17 +13,18 @@ from shardpass import extensions
 from shardpass.errors import ShardpassError
 from shardpass.mlir import hlo_layouts
 from shardpass.mlir.source import Trusted
-from shardpass.options import Form
 from shardpass.pjrt import abi, cache_keys, formats, hosted, inspection, step
 from shardpass.pjrt.abi import SizedPointer, Slot
 from shardpass.pjrt.formats import Format
 from shardpass.pjrt.table import Error, Table
+from shardpass.placement.notation import proto
 from shardpass.protobuf import Message
+from shardpass.target.target import Form
 
 _MLIR = b"mlir"
 _XLA_PROGRAM = b"hlo_with_config"
-_HLO_MODULE, _PARAMETER_SHARDINGS = 1, 14  # fields of that format, and of the module in it
-# A serialised executable starts with this, then a message of the back end's own bytes (1) and a _Report (2 to 4).
+_HLO_MODULE, _OUTPUT_SHARDING, _PARAMETER_SHARDINGS = 1, 12, 14  # fields of that format, and of the module in it
+# A serialised executable starts with this, then a message of the back end's own bytes (1) and a _Report (2 to 5).
 _ENVELOPE = b"shardpass executable 1\n"
 
 
@@ -31,13 +32,15 @@ _ENVELOPE = b"shardpass executable 1\n"
 class _Report:
     """How the host learns an executable's shardings: from `stub`, or else from XLA's own answer and `suffix`.
 
-    XLA's answer shows the compiled program, and has the shardings of the results, but not those of the parameters.
+    XLA's answer shows the compiled program, but has no shardings unless it was given HLO or the wrapped form. On
+    a fixed mesh those of the wrapped form need not be the host's, and so there is `only_stub`.
     `form` is that in which it was compiled, which the options of a later load must match.
     """
 
     stub: bytes = b""
     suffix: bytes = b""
     form: Form | None = None
+    only_stub: bool = False
 
 
 @functools.lru_cache(maxsize=64)
@@ -45,25 +48,47 @@ def _shared(report: _Report) -> _Report:
     return report
 
 
+def _stated(prepared: step.Prepared) -> bytes:
+    """What adds the shardings to XLA's answer, as messages that follow each other merge."""
+    outputs = prepared.output_shardings or (b"",)  # XLA counts a tuple without elements as one replicated value
+    module = Message().add(_PARAMETER_SHARDINGS, *prepared.parameter_shardings)
+    module = module.add(_OUTPUT_SHARDING, outputs[0] if len(outputs) == 1 else proto.join(outputs))
+    return bytes(Message().add(_HLO_MODULE, module))
+
+
 def register(
     name: str,
-    library_path: str | os.PathLike[str],
+    library_path: str | os.PathLike[str] | None = None,
     options: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None = None,
     *,
+    c_api: object = None,
+    priority: int | None = None,
+    factory: Callable[[], Any] | None = None,
+    make_topology: Callable[..., Any] | None = None,
     program_format: Format | None = None,
     **partition_options: Any,
-) -> None:
+) -> object:
     """Register a PJRT plugin with JAX, with shardpass in front of its compiler. Call it before JAX first uses a device.
+
+    It takes what JAX's `register_plugin` takes, and returns the capsule of the function table that JAX was given.
 
     Args:
       name: the name of the back end, as in `jax.devices(name)`. It is the default unless JAX_PLATFORMS says otherwise.
       library_path: the plugin's shared library.
       options: the options with which the plugin's client is created.
+      c_api: in place of `library_path`, a capsule with the function table of a plugin that is loaded already.
+      priority: JAX's default back end is that of the highest.
+      factory: in place of `options`, a function that creates the client.
+      make_topology: a function that describes devices which are not there.
       program_format: what the plugin's compiler takes, if not what the host sends: "hlo" or "hlo_with_config".
       **partition_options: those of `shardpass.partition` that suit any program, such as `form`.
     """
     from shardpass import jax_compat
 
+    if (library_path is None) == (c_api is None):
+        raise TypeError("register takes either the library_path or the c_api of a plugin")
+    if factory is not None and options is not None:
+        raise TypeError("a factory gives the client its options, so register takes only one of the two")
     partition_options = step.pinned(partition_options)
     formats.check(program_format)
     extensions.load_installed()  # now, as a host aborts on an error in the platform's version
@@ -73,10 +98,15 @@ def register(
         )
     if jax_compat.has_backend(name):
         raise ShardpassError(f"JAX already has a back end named {name!r}; choose another name")
-    table = Table(os.fspath(library_path))
+    table = Table(c_api if library_path is None else os.fspath(library_path))
     _Interposer(table, partition_options, program_format)
     jax_compat.record_sharding_inspections(inspection.callbacks)
-    jax_compat.register_plugin(name, table.capsule(), options, hosted.self_contained, cache_keys.of_extensions)
+    given = {"options": options, "priority": priority, "factory": factory, "make_topology": make_topology}
+    keywords = {key: value for key, value in given.items() if value is not None}
+    jax_compat.register_plugin(
+        name, capsule := table.capsule(), keywords, hosted.self_contained, cache_keys.of_extensions
+    )
+    return capsule
 
 
 class _Interposer:
@@ -88,7 +118,9 @@ class _Interposer:
     """
 
     def __init__(self, table: Table, options: dict[str, Any], program_format: Format | None = None) -> None:
-        self._table, self._options, self._form = table, options, step.checked(options).form
+        chosen = step.checked(options)
+        self._table, self._options, self._form = table, options, chosen.form
+        self._only_stub = chosen.form == "wrapped" and bool(chosen.make_target().capabilities.wiring.mesh)
         self._format = program_format
         # Every call that makes a handle sets its entry, so that none inherits the report of a freed one.
         self._loaded: dict[int, _Report] = {}  # by loaded executable
@@ -121,7 +153,7 @@ class _Interposer:
         given = abi.Program.from_address(args.program)
         code = Trusted(given.code.read())
         plugin = step.Plugin(given.format.read().decode("latin-1"), self._table.stablehlo_version())
-        if hlo_layouts.may_be_automatic(code):
+        if hlo_layouts.may_be_automatic(code) and not self._only_stub:
             if error := self._compile_for(replace(plugin, shows_own_program=True), code, slot, args, reports):
                 return error
             is_loaded = slot == Slot.CLIENT_COMPILE
@@ -159,9 +191,9 @@ class _Interposer:
         if error := self._table.call(slot, local):
             return error
         args.executable = local.executable
-        unknown = () if self._form == "wrapped" or spelled != _MLIR else prepared.parameter_shardings
-        suffix = Message().add(_HLO_MODULE, Message().add(_PARAMETER_SHARDINGS, *unknown))  # concatenation merges
-        reports[args.executable] = _shared(_Report(prepared.stub, bytes(suffix) if unknown else b"", self._form))
+        is_told = self._form == "wrapped" or spelled != _MLIR or not prepared.stub
+        report = _Report(prepared.stub, b"" if is_told else _stated(prepared), self._form, self._only_stub)
+        reports[args.executable] = _shared(report)
         return None
 
     def _get_executable(self, args: abi.GetExecutableArgs) -> Error:
@@ -173,7 +205,7 @@ class _Interposer:
     def _optimized_program(self, args: abi.OptimizedProgramArgs) -> Error:
         """The host asks for the size, with no buffer, and then for the bytes."""
         report, program = self._reports.get(args.executable, _Report()), abi.Program.from_address(args.program)
-        if report.stub and self._is_xla(args.executable):
+        if report.stub and not report.only_stub and self._is_xla(args.executable):
             report = self._reports[args.executable] = _shared(replace(report, stub=b""))
         ours = report.stub or report.suffix
         if program.code.data:
@@ -202,7 +234,7 @@ class _Interposer:
             return error
         report = self._reports.get(args.executable, _Report())
         envelope = Message().add(1, args.serialized.read()).add(2, report.stub).add(3, report.suffix)
-        data = _ENVELOPE + bytes(envelope.add(4, report.form or ""))
+        data = _ENVELOPE + bytes(envelope.add(4, report.form or "").add(5, report.only_stub))
         if args.deleter:
             abi.Deleter(args.deleter)(args.backing)
         args.backing, args.deleter = self._libc.malloc(len(data)), abi.address_of(self._libc.free)
@@ -217,7 +249,8 @@ class _Interposer:
             raise ShardpassError("this executable was not compiled through shardpass")
         envelope = Message.parse(data[len(_ENVELOPE) :])
         form = envelope.blob(4).decode("latin-1")  # not every envelope has one
-        report = _Report(envelope.blob(2), envelope.blob(3), cast(Form, form) if form in get_args(Form) else None)
+        known = cast(Form, form) if form in get_args(Form) else None
+        report = _Report(envelope.blob(2), envelope.blob(3), known, bool(envelope.integer(5)))
         memory = abi.copy_of(ctypes.addressof(args))
         local = abi.DeserializeArgs.from_address(ctypes.addressof(memory))
         local.serialized = SizedPointer.of(envelope.blob(1))

@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxlib.mlir import ir
 
-from shardpass.pjrt import hosted, inspection, step
+from shardpass.pjrt import cache_keys, hosted, inspection, step
 from shardpass.pjrt.compile_options import CompileOptions
 
 
@@ -37,6 +37,12 @@ class _Rewrite:
     identity: str
     options: dict[str, Any] = field(compare=False)
 
-    def __call__(self, module: ir.Module, compile_options: bytes) -> tuple[ir.Module, bytes]:
-        given, module = CompileOptions.parse(compile_options), hosted.self_contained(module, compile_options)
-        return hosted.partition_for(given, module, self.options).module, given.for_form("wrapped")
+    def before_cache(self, module: ir.Module, options: bytes) -> ir.Module:
+        return hosted.self_contained(module, options)
+
+    def key(self) -> str:
+        return self.identity + cache_keys.of_extensions()  # a rule may be registered within the block
+
+    def after_cache(self, module: ir.Module, options: bytes) -> tuple[ir.Module, bytes]:
+        given = CompileOptions.parse(options)
+        return hosted.partition_for(given, module, self.options, any_signature=False).module, given.for_form("wrapped")

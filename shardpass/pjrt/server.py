@@ -6,6 +6,7 @@ import struct
 from collections.abc import Sequence
 from typing import IO, Any
 
+from shardpass import extensions
 from shardpass.errors import ShardpassError
 from shardpass.from_jax.custom_partitioning import UnansweredError
 from shardpass.pjrt import step
@@ -19,23 +20,34 @@ _CHUNK = 1 << 24  # bytes
 
 
 def serve(
-    requests: IO[bytes], replies: IO[bytes], options: dict[str, Any], program_format: Format | None = None
+    requests: IO[bytes],
+    replies: IO[bytes],
+    options: dict[str, Any],
+    program_format: Format | None = None,
+    loads: Sequence[str] = (),
 ) -> None:
     """Greet, then answer requests in order until they end. Raises ShardpassError if they are not messages."""
     options = step.pinned(options)
     try:
+        _load(loads)
         identity = step.identity(options, program_format)
     except ShardpassError as error:  # an extension does not load; each request will say so to the host
         identity = f"shardpass {error}".replace("\n", " ")
     write_message(replies, [b"shardpass", b"%d" % PROTOCOL_VERSION, identity.encode(errors="replace")])
     while (request := read_message(requests)) is not None:
         try:
+            _load(loads)
             reply = _answer(request, options, program_format)
         except UnansweredError as unanswered:
             reply = [b"ask", *unanswered.questions]
         except Exception as failure:
             reply = [b"error", step.describe(failure).encode(errors="replace"), b"%d" % step.error_code(failure)]
         write_message(replies, reply)
+
+
+def _load(modules: Sequence[str]) -> None:
+    for each in modules:
+        extensions.load(each)
 
 
 def _answer(request: list[bytes], options: dict[str, Any], program_format: Format | None) -> list[bytes]:

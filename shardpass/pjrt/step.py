@@ -20,14 +20,15 @@ from shardpass.mlir.entry import entry_function
 from shardpass.mlir.hlo_export import to_hlo
 from shardpass.mlir.hlo_layouts import Leaves
 from shardpass.mlir.source import read
-from shardpass.options import DECLARATIONS, Form, Options
-from shardpass.pjrt import abi, artifact, cache_keys, formats, hosted
+from shardpass.options import DECLARATIONS, Options
+from shardpass.pjrt import abi, artifact, cache_keys, dumping, formats, hosted
 from shardpass.pjrt.compile_options import CompileOptions
 from shardpass.pjrt.digests import digest
 from shardpass.pjrt.formats import Format
 from shardpass.pjrt.stub import EMPTY_TUPLE, stub
 from shardpass.placement.interning import remembered
 from shardpass.placement.notation import proto
+from shardpass.target.target import Form
 
 _OPTIONS = [name for name, declared in DECLARATIONS.items() if not declared.per_program]
 # Every release's identity ends with the form, unless that is the default. Stored executables hold it.
@@ -123,12 +124,14 @@ def _prepared(
     alone, wanted = given.num_partitions == 1, program_format or came or "hlo"
     unchanged = wanted == came and (stablehlo_version is None or wanted != "mlir")
     if alone and unchanged and not _SHARDING_OPS.search(program):
+        with dumping.dumped(program) as dump:
+            dump.unchanged(program)
         return Prepared(program, compile_options)
     if plugin and wanted == "mlir":
         stablehlo_version = artifact.version_for_plugin(program, plugin.stablehlo_version)
     version = artifact.target_version(program, stablehlo_version)
     source = program if alone else _for_replicas(program, given.num_replicas)
-    result = hosted.partition_for(given, source, options, plugin.answers if plugin else None)
+    result = hosted.partition_for(given, source, options, plugin.answers if plugin else None, any_signature=True)
     tuples = formats.take_tuples(result.module, given)
     entry = entry_function(result.module)
     if not alone and hlo_layouts.may_be_automatic(program) and not (plugin and plugin.shows_own_program):

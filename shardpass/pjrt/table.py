@@ -24,12 +24,13 @@ _UNDESCRIBED = abi.UNKNOWN, b"the plugin failed, and has no function that says w
 class Table:
     """The host keeps pointers into this object, so it must never be freed."""
 
-    def __init__(self, library_path: str) -> None:
-        native = _load(library_path)
+    def __init__(self, plugin: object) -> None:
+        """Of the path of a library, or the capsule of a table."""
+        native = _load(plugin) if isinstance(plugin, str) else _in_capsule(plugin)
         self._memory = abi.copy_of(native)
         self._api = abi.Api.from_buffer(self._memory)
         if self._api.major_version != 0:
-            raise ShardpassError(f"{library_path} has PJRT major version {self._api.major_version}; only 0 is known")
+            raise ShardpassError(f"{plugin} has PJRT major version {self._api.major_version}; only 0 is known")
         start = ctypes.sizeof(abi.Api)
         self._slots = (c_void_p * ((len(self._memory) - start) // ctypes.sizeof(c_void_p))).from_buffer(
             self._memory, start
@@ -159,6 +160,15 @@ class _Errors:
     def _message(self, error: int, data: ctypes._Pointer[c_void_p], size: ctypes._Pointer[ctypes.c_size_t]) -> None:
         text = self._text(error)
         data[0], size[0] = text.data, text.size
+
+
+def _in_capsule(capsule: object) -> int:
+    pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
+    try:
+        address: int = pointer(capsule, _CAPSULE_NAME)
+    except ValueError:
+        raise ShardpassError(f"c_api is a capsule named {_CAPSULE_NAME.decode()}, unlike {capsule!r}") from None
+    return address
 
 
 def _load(library_path: str) -> int:

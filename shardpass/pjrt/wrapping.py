@@ -10,18 +10,26 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from shardpass.errors import Position, ShardpassError
+from shardpass.errors import ShardpassError
 from shardpass.pjrt.formats import Format
 
 C_FILES = Path(__file__).with_name("c")
+_ORIGIN = "$ORIGIN"  # wrapper.c puts its own folder in the place of this
 
 
-def build(backend: Path, server: Sequence[str], program_format: Format | None) -> bytes:
-    """A shared library that runs the command `server` in front of the plugin `backend`."""
-    if not backend.is_file():
-        raise ShardpassError("there is no such plugin", Position(str(backend)))
+def locate(path: str | Path, library: str | None) -> str:
+    """How a wrapper names a file: from its own folder, if that of the `library` is given, or else absolutely."""
+    if library is None:
+        return os.path.abspath(path)
+    folder, name = os.path.split(path)
+    steps = os.path.relpath(os.path.realpath(folder), os.path.dirname(os.path.realpath(library)))
+    return f"{_ORIGIN}/{os.path.normpath(os.path.join(steps, name))}"
+
+
+def build(backend: str | Path, server: Sequence[str], program_format: Format | None) -> bytes:
+    """A shared library that runs the command `server` in front of the plugin `backend`. See `locate` for paths."""
     settings = (
-        f"const char wrapped_plugin[] = {_literal(os.path.abspath(backend))};\n"
+        f"const char wrapped_plugin[] = {_literal(str(backend))};\n"
         f"const char wrapped_format[] = {_literal(program_format or '')};\n"
         f"const char* const server_command[] = {{{', '.join(map(_literal, server))}, 0}};\n"
     )

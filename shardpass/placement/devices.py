@@ -66,13 +66,20 @@ def nameable_prefix(axes: Axes) -> Axes:
 
 
 class Devices:
-    """Translates between a program's shardings and layouts. It has as few grids as those shardings allow."""
+    """Translates between a program's shardings and layouts. It has as few grids as those shardings allow.
 
-    def __init__(self, size: int, shardings: Iterable[Sharding] = (), replicas: int = 1) -> None:
+    The first grid also has the `cuts` of a physical mesh, if those agree. Unless `seats` is empty, it has the device
+    that does the work of each, which the grids' orders name.
+    """
+
+    def __init__(
+        self, size: int, shardings: Iterable[Sharding] = (), replicas: int = 1, cuts: Iterable[int] = ()
+    ) -> None:
         self.size, self.replicas = size, replicas
+        self.seats: tuple[int, ...] = ()
         needs = dict.fromkeys((s.mesh, _refs(s)) for s in shardings if s.mesh.size > 1)
         ranked = sorted(needs, key=lambda need: (not _is_named(need[0]), -len(need[1])))
-        self.grids = [Grid(range(size), _agreeing_cuts(need for need in ranked if not need[0].device_ids))]
+        self.grids = [Grid(range(size), _agreeing_cuts((need for need in ranked if not need[0].device_ids), cuts))]
         self._fits: dict[tuple[Grid, Mesh, AxisRef], Axes | None] = {}
         self.entries = 0  # how much it remembers
         self._annotations: dict[tuple[Sharding, int], Annotation] = {}
@@ -94,6 +101,22 @@ class Devices:
             (g.order if g.natural else tuple(g.order), g.mesh, *(axis.size for axis in g.axes)) for g in self.grids
         )
         return self.size, self.replicas, *grids
+
+    def seated(self, seats: Sequence[int]) -> tuple[Devices, dict[Axis, Axis]]:
+        """The same meshes with device `seats[d]` in the place of each `d`, and the twin there of each axis."""
+        if list(seats) == sorted(seats):
+            return self, {axis: axis for grid in self.grids for axis in grid.axes}
+        moved, twins = Devices(self.size, (), self.replicas), {}
+        moved.seats, moved.grids = tuple(seats), []
+        for grid in self.grids:
+            order = [seats[device] for device in grid.order]
+            twin = Grid(range(self.size) if order == sorted(order) else order, [axis.stride for axis in grid.axes])
+            twin.mesh = grid.mesh
+            moved.grids.append(twin)
+            for old, new in zip(grid.axes, twin.axes):
+                new.bit, new.clash, new.ref = old.bit, old.clash, old.ref
+                twins[old] = new
+        return moved, twins
 
     @property
     def is_anonymous(self) -> bool:
@@ -204,13 +227,13 @@ def _refs(sharding: Sharding) -> tuple[AxisRef, ...]:
     return tuple(ref for ref in dict.fromkeys(refs) if ref.size > 1)
 
 
-def _agreeing_cuts(needs: Iterable[tuple[Mesh, tuple[AxisRef, ...]]]) -> set[int]:
-    """The strides of as many of the shardings, in order, as can be digits of one number."""
+def _agreeing_cuts(needs: Iterable[tuple[Mesh, tuple[AxisRef, ...]]], last: Iterable[int] = ()) -> set[int]:
+    """The strides of as many of the shardings, in order, as can be digits of one number; and then of the `last`."""
     cuts: set[int] = set()
-    for mesh, refs in needs:
-        wider = cuts | {mesh.stride(ref) * scale for ref in refs for scale in (1, ref.size)}
-        if all(high % low == 0 for low, high in pairwise(sorted(wider))):
-            cuts = wider
+    wanted = [{mesh.stride(ref) * scale for ref in refs for scale in (1, ref.size)} for mesh, refs in needs]
+    for more in (*wanted, *({cut} for cut in last)):
+        if all(high % low == 0 for low, high in pairwise(sorted(cuts | more))):
+            cuts |= more
     return cuts
 
 

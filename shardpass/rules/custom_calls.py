@@ -7,11 +7,11 @@ import re
 from collections.abc import Sequence
 
 from shardpass.errors import ShardpassError
-from shardpass.graph.ops import SHARDING_RULE, Op, Value, is_effect
+from shardpass.graph.ops import ACTS_AS, SHARDING_RULE, Op, Value, is_effect
 from shardpass.mlir.locations import position_of
 from shardpass.rules.factor_notation import dims_of, parse_sdy
 from shardpass.rules.registry import rule
-from shardpass.rules.rule import Factor, Flow, Parallel, Rule, Site, Whole, parallel, unrelated
+from shardpass.rules.rule import Arithmetic, Factor, Flow, Parallel, Rule, Site, Whole, parallel, unrelated
 
 _BATCH_DIMS = re.compile(r'\bnum_batch_dims = "(\d{1,9})"')
 
@@ -24,6 +24,8 @@ def on_zero_padded_tiles(site: Site) -> Sequence[Value]:
 @rule("custom_call")
 def custom_call(op: Op) -> Rule | None:
     """Follows its `sdy.sharding_rule`, or splits its `num_batch_dims`. With neither it is replicated, or runs once."""
+    if ACTS_AS in op.attrs and (named := _as_named(op)):
+        return named
     if SHARDING_RULE in op.attrs:
         try:
             statement = parse_sdy(op.attrs.text(SHARDING_RULE))
@@ -34,6 +36,22 @@ def custom_call(op: Op) -> Rule | None:
         return Rule(operands, results, lower=on_zero_padded_tiles, hides_work=True)
     stated = _BATCH_DIMS.search(op.attrs.text("mhlo.frontend_attributes"))
     return batched(op, int(stated[1])) if stated else None
+
+
+def _as_named(op: Op) -> Rule | None:
+    """What the target says of the call holds only if its types bear that out."""
+    if op.attrs.by_name[ACTS_AS] == "identity":
+        if [value.type for value in op.operands] != [value.type for value in op.results]:
+            return None
+        dims = [parallel(value.shape) for value in op.operands]
+        linear = [{0}] if len(dims) == 1 else []
+        return Rule(dims, dims, flow=Flow.FIRST, linear=linear, arithmetic=Arithmetic.NONE)
+    shapes = {value.shape for value in (*op.results, *(each for each in op.operands if each.shape))}
+    if len(shapes) != 1:
+        return None
+    shared = parallel(shapes.pop())
+    operands = [shared if value.shape else [] for value in op.operands]
+    return Rule(operands, [shared] * len(op.results), lower=on_zero_padded_tiles, flow=Flow.FIRST)
 
 
 def batched(op: Op, batch_rank: int) -> Rule | None:

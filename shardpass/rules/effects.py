@@ -31,6 +31,11 @@ def _lower(site: Site) -> Sequence[Value]:
             message = f"{op.title} runs on one device, which cannot hand a result of type {type} to the others{hint}"
             raise ShardpassError(message, position_of(op.loc))
     chosen = b.is_first(axes) if op.manual else b.compare("EQ", b.device_id(), op.attrs.by_name.get(DEVICE_ID, 0))
+    if not b.context.target.capabilities.may_add("if"):
+        if op.name != "stablehlo.rng":
+            message = f"{op.title} must run on one device, which takes an `if`, and the target allows none to be added"
+            raise ShardpassError(message, position_of(op.loc))
+        return [b.select(chosen, drawn, 0.0) for drawn in site.same()]  # that the others draw too cannot be seen
     tokens = [value for value in site.operands if value.type is TOKEN]
 
     def idle(inner: Builder) -> list[Value]:

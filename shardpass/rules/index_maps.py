@@ -125,6 +125,13 @@ def _index_select(op: Op) -> IndexMap:
     return IndexMap(rank, op.result.shape, windows, {d: d for d in range(shared)}, (dim,), index_rank)
 
 
+def along(b: Builder, value: Value, places: Value, dim: int) -> Value:
+    """For each element of `places`, that of `value` at that place of a dimension, and its own in the others."""
+    rank = value.type.rank
+    index_map = IndexMap(rank, places.shape, {}, {d: d for d in range(rank) if d != dim}, (dim,), rank)
+    return index_map.gather(b, value, b.reshape(places, (*places.shape, 1)))
+
+
 def index_element(shape: Shape) -> str:
     """An integer type with room for sums and differences of positions in this shape."""
     return INDEX.element if max(shape, default=0) < 2**29 else "i64"

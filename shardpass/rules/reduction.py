@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from shardpass.analysis.constants import combiner_of, is_filled_with, sole_op_of
+from shardpass.graph.attrs import Attrs
 from shardpass.graph.builder import Builder
-from shardpass.graph.ops import Block, Op, Value
+from shardpass.graph.ops import POSITIONS, Block, Op, Value, type_of
 from shardpass.graph.types import Scalar, Type
 from shardpass.placement.layout import Axes, count
+from shardpass.rules.arg_extrema import first_extremum, positions_port
 from shardpass.rules.registry import rewrite, rule
 from shardpass.rules.rule import Arithmetic, Factor, Moved, Parallel, Reduced, Rule, Site, Whole
 
@@ -25,12 +27,20 @@ def reduce(op: Op) -> Rule:
     operands = [dims] * inputs + [[]] * inputs
     results = [[factor for d, factor in enumerate(dims) if d not in reduced]] * inputs
     if not pending:
-        return Rule(operands, results, lower=_in_two_stages)
+        return Rule(operands, results, lower=lambda site: first_extremum(site) or _in_two_stages(site))
     linear = [{0, 1}] if combiner == "add" and not result.is_bool else []
     return Rule(operands, results, combiner=combiner or "", accumulates={1}, linear=linear, arithmetic=Arithmetic.SUMS)
 
 
 @rewrite("reduce")
+def respell(b: Builder, op: Op) -> Sequence[Value] | None:
+    if POSITIONS not in op.attrs and (port := positions_port(op)) is not None:
+        return b.emit(
+            op.name, op.operands, map(type_of, op.results), Attrs({**op.attrs.by_name, POSITIONS: port}), op.regions
+        )
+    return separate_init(b, op)
+
+
 def separate_init(b: Builder, op: Op) -> Sequence[Value] | None:
     """Back ends take the initial value to be neutral, and may drop or repeat it. So any other is combined after."""
     (value, init, *more), type, combiner = op.operands, op.result.type, sole_op_of(op.regions[0]) or ""

@@ -180,7 +180,7 @@ def dimension_size(op: Op) -> Rule:
     return Rule([parallel(op.operands[0].shape)], [()], lower=lambda site: [site.b.constant(size, op.result.type)])
 
 
-@rule("partition_id", "replica_id", "create_token", "after_all")
+@rule("replica_id", "create_token", "after_all")
 def per_device(op: Op) -> Rule:
     """Runs as it is on every device."""
     return Rule(unrelated(op.operands), unrelated(op.results))

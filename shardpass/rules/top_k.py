@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from shardpass.graph.attrs import Attrs, i64
 from shardpass.graph.builder import Builder
 from shardpass.graph.ops import Op, Value, is_effect
 from shardpass.placement.layout import Axes, count
+from shardpass.rules.index_maps import along
 from shardpass.rules.registry import rule
 from shardpass.rules.rule import Dim, Factor, InfeasibleError, Lowering, Moved, Rule, Site, Whole, parallel, unrelated
 from shardpass.rules.sorting import Columns, Order, position_column, position_element, sorted_dim
@@ -26,18 +29,21 @@ def _selection(op: Op, dim: int, searched: Factor, lower: Lowering, inputs: int)
     return Rule([source] * inputs + unrelated(op.operands[inputs:]), [result] * len(op.results), lower=lower)
 
 
-def _best(b: Builder, order: Order, columns: Columns, k: int, last: bool = False) -> Columns:
+def _best(b: Builder, columns: Columns, order: Order, k: int, last: bool = False) -> Columns:
     length = columns[0].shape[order.dim]
     start = max(length - k, 0) if last else 0
     return order.part(b, order.sort(b, columns), start, min(start + k, length))
 
 
-def _tournament(b: DeviceBuilder, axes: Axes, order: Order, columns: Columns, k: int, last: bool = False) -> Columns:
-    """The best of all shards' candidates: in one round, or in one for each prime axis, which sends fewer of them."""
+def _tournament(b: DeviceBuilder, axes: Axes, dim: int, columns: Columns, best: Callable[..., Columns]) -> Columns:
+    """The `best` of all shards' candidates: in one round, or in one for each prime axis, which sends fewer of them.
+
+    Either way it is given them in the order of their shards.
+    """
 
     def play(inner: DeviceBuilder, rounds: Sequence[Axes], candidates: Columns) -> Columns:
         for rivals in rounds:
-            candidates = _best(inner, order, [inner.all_gather(c, order.dim, rivals) for c in candidates], k, last)
+            candidates = best(inner, [inner.all_gather(column, dim, rivals) for column in candidates])
         return candidates
 
     return b.cheapest(
@@ -56,10 +62,13 @@ def sort_end(op: Op) -> Rule:
     def lower(site: Site) -> Sequence[Value]:
         b, axes, order = site.b, site.operand_layouts[0].dims[dim], Order(op.regions[0], dim)
         if not axes:
-            return _best(b, order, site.operands, k, last)
-        positions = position_column(b, site.operands[0].shape, dim, axes)
-        order = order.numbered(positions.type.element, size if size % count(axes) else None, padding_first=last)
-        return _tournament(b, axes, order, _best(b, order, [*site.operands, positions], k, last), k, last)[:-1]
+            return _best(b, site.operands, order, k, last)
+        columns = list(site.operands)
+        if size % count(axes):  # otherwise the program's own comparator will do, as the sorts are stable
+            columns.append(position_column(b, columns[0].shape, dim, axes))
+            order = order.numbered(columns[-1].type.element, size, padding_first=last)
+        best = functools.partial(_best, order=order, k=k, last=last)
+        return _tournament(b, axes, dim, best(b, columns), best)[: len(site.operands)]
 
     return _selection(op, dim, Moved(size), lower, len(op.operands))
 
@@ -98,15 +107,24 @@ def _lower_top_k(site: Site) -> Sequence[Value]:
     element = position_element(b, tile * count(axes))
     positions = b.binary("add", b.convert(indices, element), b.convert(b.offset(axes, tile), element))
 
+    def by_top_k(inner: DeviceBuilder, candidates: Columns) -> Columns:
+        kept = min(k, candidates[0].shape[dim])
+        kept_types = [type.with_dim(dim, kept) for type in site.types]
+        best, places = replace(site, b=inner).same(candidates[:1], kept_types, **_with_k(op.attrs, kept))
+        return [best, along(inner, candidates[1], places, dim)]
+
+    if not size % count(axes):  # then the op itself picks among the candidates, and no sort is added
+        values, positions = _tournament(b, axes, dim, [values, positions], by_top_k)
+        return [values, b.convert(positions, indices.type.element)]
     smallest = op.attrs.text("largest") == "false" or "largest = false" in op.attrs.text(_CALL_ATTRIBUTES)
     test = {"comparison_direction": f"#stablehlo<comparison_direction {'LT' if smallest else 'GT'}>"}
     if source.is_float:
         test["compare_type"] = "#stablehlo<comparison_type TOTALORDER>"
     scalar = source.with_shape(())
     before = b.body([scalar] * 2, lambda inner, *pair: [inner.op("compare", pair, scalar.with_element("i1"), **test)])
-    order = Order(before, dim).numbered(element, size if size % count(axes) else None)
-    candidates = _best(b, order, [values, positions], k) if picked > k else [values, positions]
-    values, positions = _tournament(b, axes, order, candidates, k)
+    best = functools.partial(_best, order=Order(before, dim).numbered(element, size), k=k)
+    candidates = best(b, [values, positions]) if picked > k else [values, positions]
+    values, positions = _tournament(b, axes, dim, candidates, best)
     return [values, b.convert(positions, indices.type.element)]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from shardpass.analysis.constants import splat_of
@@ -22,9 +22,11 @@ from shardpass.graph.ops import (
     Traffic,
     Value,
     remove_dead_ops,
+    walk,
 )
 from shardpass.graph.types import Type
 from shardpass.mlir.locations import position_of
+from shardpass.placement.devices import coordinates
 from shardpass.placement.layout import Annotation, Axes, Layout, clashes
 from shardpass.placement.sharding import Sharding
 from shardpass.rules.rule import Whole
@@ -37,6 +39,7 @@ from shardpass.spmd.divergence import may_diverge, replace_permutes
 from shardpass.spmd.encodings import PICK
 from shardpass.spmd.offloading import Offloading
 from shardpass.spmd.resharding import reshard
+from shardpass.spmd.routing import axes_between
 from shardpass.target.target import Target
 
 
@@ -90,6 +93,10 @@ class Lowering:
         self.remarks: list[Remark] = []
 
     def function(self) -> Function:
+        return replace(self._problem.function, body=self.body(reseats=True), argument_attrs=self._argument_attrs())
+
+    def body(self, reseats: bool = False) -> Block:
+        """Only the ports of an entry point lie on other devices than those that work on them."""
         problem, source = self._problem, self._problem.function
         b = self._open(problem.root, [node.strategy.layouts[0] for node in problem.arguments])
         arguments = [self._tiles[value][1] for value in source.body.arguments]
@@ -102,11 +109,29 @@ class Lowering:
                 )
                 self._tiles[value] = node.strategy.layouts[0], shared
                 _explain(b.ops, Reason(node.op))
+            elif reseats:
+                self._tiles[node.op.result] = node.strategy.layouts[0], self._reseated(b, node, tile, entering=True)
         self._steps(problem.root)
         results = [self._operand(node, 0, problem.root) for node in problem.results]
+        if reseats:
+            results = [self._reseated(b, *each, entering=False) for each in zip(problem.results, results)]
         body = Block(arguments, b.ops, results, source.body.terminator)
         remove_dead_ops(body)
-        return replace(source, body=body, argument_attrs=self._argument_attrs())
+        return body
+
+    def _reseated(self, b: DeviceBuilder, port: Node, tile: Value, *, entering: bool) -> Value:
+        """Between the device that a port's sharding names and the one that does its work."""
+        devices, layout = self._context.devices, port.strategy.layouts[0]
+        if not devices.seats or not tile.type.size:
+            return tile
+        parts = coordinates((*layout.axes, *layout.partial, *port.op.manual), devices.size)
+        if all(parts[named] == parts[working] for named, working in enumerate(devices.seats)):
+            return tile
+        pairs = [pair if entering else pair[::-1] for pair in enumerate(devices.seats)]
+        b.loc, first = port.op.loc, len(b.ops)
+        moved = b.permute_devices(tile, pairs, axes_between(pairs, devices.grids[0]))
+        _explain(b.ops[first:], Reason(port.op))
+        return moved
 
     def _argument_attrs(self) -> list[Attrs]:
         """An argument can share its buffer only with a result of the same layout; otherwise it is merely donated."""
@@ -141,7 +166,10 @@ class Lowering:
             b.loc, first = op.loc, len(b.ops)
             code = step.signature.code(strategy)
             results = self._offloading.op(b, op, code, operands) if on_host else b.inline(code, operands)
-            if strategy.price:
+            if op.regions and step.signature.is_opened(strategy):
+                _explain(walk(Block(ops=b.ops[first:])), Reason(op))
+                self._remark_opened(step, code)
+            elif strategy.price:
                 _explain(b.ops[first:], Reason(op))
             if len(results) == 1:
                 tiles[op.results[0]] = strategy.layouts[-1], results[0]
@@ -241,6 +269,13 @@ class Lowering:
             self._reshards[key] = record(self._context, manual, [type.local(source)], build)
         return self._reshards[key]
 
+    def _remark_opened(self, node: Node, code: Block) -> None:
+        received = counts(code, self._context.devices).bytes * node.weight
+        message = f"the composite {node.op.attrs.string('name')} is opened, since its split needs more than the tile"
+        self.remarks.append(
+            Remark(f"{message}: each device receives {received:,.0f} bytes", position_of(node.op.loc), received)
+        )
+
     def _remark(self, node: Node) -> None:
         """Say so if axes arrive on a factor that must be whole, and find no other to split."""
         rule, used = node.signature.rule, clashes(axis for axes in node.strategy.split for axis in axes)
@@ -269,7 +304,7 @@ def _without_traffic(strategies: Strategies, wanted: Layout) -> Strategy:
     return strategies.replicated
 
 
-def _explain(ops: Sequence[Op], reason: Reason) -> None:
+def _explain(ops: Iterable[Op], reason: Reason) -> None:
     for op in ops:
         if op.traffic and not op.traffic.reasons:
             op.traffic = Traffic(op.traffic.axes, (reason,))

@@ -47,12 +47,13 @@ _described = remembered(Devices)  # only to be compared, so they never grow
 
 def known_devices(target: Target, size: int, shardings: tuple[Sharding, ...], replicas: int) -> Devices:
     """Those of an earlier program, if they are alike: layouts are made of their axes, and so mean nothing on others."""
-    devices = _described(size, shardings, replicas)
+    cuts = target.capabilities.wiring.cuts(size)
+    devices = _described(size, shardings, replicas, cuts)
     if target.machine and devices.is_anonymous:  # an automatic plan may name them
-        return Devices(size, shardings, replicas)
+        return Devices(size, shardings, replicas, cuts)
     key = devices.likeness, target.likeness
     known = _kept.pop(key, None)
-    memos = _kept[key] = known or Memos(Devices(size, shardings, replicas), target)
+    memos = _kept[key] = known or Memos(Devices(size, shardings, replicas, cuts), target)
     trim()
     return memos.planner.devices
 

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from shardpass.cost.tasks import tasks_of
 from shardpass.cost.timeline import Simulator
-from shardpass.graph.ops import Block, Op, Value, inherit_notes
+from shardpass.cost.work import Work
+from shardpass.graph.ops import Block, Op, Value, inherit_notes, is_kept_composite
 from shardpass.placement.devices import Devices
 from shardpass.rules.lookup import likeness, rule_for
 from shardpass.rules.rule import Rule, Site
 from shardpass.solve.memos import Memos, memos_for
 from shardpass.solve.strategies import Outline, Strategies, Strategy
 from shardpass.spmd.builder import DeviceBuilder, DeviceContext, record, traffic_price
-from shardpass.target.target import Target
+from shardpass.target.target import DEFAULT_BANDWIDTH, Target
+
+# Of a device's memory over its links, where no machine says. The built-in ones have between 7 and 14.
+_MEMORY_SPEEDUP = 10
 
 
 class Signature:
     """A kind of op, with its strategies and their code. Ports are numbered through the operands, then the results."""
 
-    def __init__(self, op: Op, context: DeviceContext, memos: Memos) -> None:
-        self.op, self.context, self.rule = op, context, rule_for(op)
+    def __init__(self, op: Op, rule: Rule, context: DeviceContext, memos: Memos) -> None:
+        self.op, self.context, self.rule = op, context, rule
         self._rules = (self.rule, *self.rule.alternatives)
         self._codes: dict[Strategy, Block] = {}
         outline = Outline.of(op, self.rule)
@@ -50,13 +55,27 @@ class Signature:
         return code
 
     def _price(self, strategy: Strategy) -> float:
-        return traffic_price(self.code(strategy), self.context.target)
+        code, target = self.code(strategy), self.context.target
+        price = traffic_price(code, target)
+        if self.is_opened(strategy):
+            touched = sum(task.touched for task in tasks_of(code, target, Work()))
+            rate = target.machine.memory_rate if target.machine else _MEMORY_SPEEDUP * DEFAULT_BANDWIDTH
+            price += max(0.0, touched - strategy.touched) * DEFAULT_BANDWIDTH / rate
+        return price
+
+    def is_opened(self, strategy: Strategy) -> bool:
+        """Whether it is a composite that falls into the ops of its decomposition, whose values are then stored."""
+        if not is_kept_composite(self.op):
+            return False
+        name = self.op.attrs.string("name")
+        return not any(is_kept_composite(op) and op.attrs.string("name") == name for op in self.code(strategy).ops)
 
 
 class Signatures:
-    """The signatures of a program's ops."""
+    """The signatures of a program's ops. That of a composite takes a solver, and so `composite_rule` is given."""
 
-    def __init__(self, devices: Devices, target: Target) -> None:
+    def __init__(self, devices: Devices, target: Target, composite_rule: Callable[[Op, Signatures], Rule]) -> None:
+        self._composite_rule = composite_rule
         self.memos = memos_for(devices, target)
         self.context = DeviceContext(devices, target, self.memos.planner)
         self.simulator = Simulator(target, devices)
@@ -66,7 +85,8 @@ class Signatures:
         key = likeness(op)
         found = self._known.get(key)
         if found is None:
-            found = self._known[key] = Signature(op, self.context, self.memos)
+            rule = self._composite_rule(op, self) if is_kept_composite(op) else rule_for(op)
+            found = self._known[key] = Signature(op, rule, self.context, self.memos)
         return found
 
     def rule_of(self, op: Op) -> Rule:

@@ -6,10 +6,11 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
+from shardpass.analysis.loops import trip_count
 from shardpass.graph.attrs import Attrs, i64, i64_matrix
 from shardpass.graph.builder import Builder
 from shardpass.graph.exchange import Exchange
-from shardpass.graph.ops import WHILE, Block, Traffic, Value, remove_dead_ops
+from shardpass.graph.ops import CONTROL_FLOW, WHILE, Block, Traffic, Value, remove_dead_ops
 from shardpass.graph.types import INDEX, Scalar, Type
 from shardpass.graph.writer import CHANNEL
 from shardpass.placement.devices import Devices, groups
@@ -130,7 +131,10 @@ class DeviceBuilder(Builder):
         devices, has = self.context.devices, self.context.target.capabilities
         if self.context.target.may_lose_nan(value.type, combiner):  # it has no keys, so each device compares
             has = has.without_extrema()
-        if name not in has.collectives or has.carrier(value.type, combiner) is not value.type:
+        is_joined = (
+            name == "collective_permute" or not has.wiring.limits_groups or has.wiring.joins(groups(axes), devices.size)
+        )
+        if name not in has.collectives or has.carrier(value.type, combiner) is not value.type or not is_joined:
             exchange = Exchange.of(name, Attrs(attrs), combiner, devices.replicas, devices.size)
             with suppress(LackingError):  # this may be a mere trial; `legalize` refuses it if it stays
                 return Substitutes(self, devices, has, axes, self.coordinate).run(exchange, value)
@@ -234,6 +238,8 @@ def traffic_price(block: Block, target: Target) -> float:
         if op.traffic:
             size = sum(value.type.bytes for value in op.operands)
             price += target.collective_price(op.name.partition(".")[2], size, op.traffic.axes)
+        elif op.regions and op.name in CONTROL_FLOW:
+            price += trip_count(op) * sum(traffic_price(region, target) for region in op.regions)
     return price
 
 

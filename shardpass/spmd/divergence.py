@@ -28,7 +28,7 @@ def replace_permutes(block: Block, context: DeviceContext) -> None:
     has = replace(has, collectives=tuple(kind for kind in has.collectives if kind != _PERMUTE))
 
     def gathered(op: Op) -> Replacement | None:
-        if not op.traffic or op.name != f"stablehlo.{_PERMUTE}":
+        if not op.traffic or op.name != f"stablehlo.{_PERMUTE}" or not context.target.is_wired(op.traffic.axes):
             return None
         b = DeviceBuilder(context)
         b.loc = op.loc

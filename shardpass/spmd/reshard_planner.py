@@ -201,7 +201,7 @@ class ReshardPlanner:
         order, found = self._moves(type, source, target, manual)
         steps, before, dims = [], source, list(source.dims)
         # Once a collective is cut by mesh axis, its price depends on the order, so the priced one must be kept.
-        emitted = order if self._target.per_axis_collectives else tuple(sorted(order))
+        emitted = order if self._target.cuts_collectives else tuple(sorted(order))
         for kind, state in found.moves:
             for d, axes in zip(order, state.dims):
                 dims[d] = axes

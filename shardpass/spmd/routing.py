@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from shardpass.graph.exchange import group_attributes, partners
 from shardpass.graph.ops import Op
-from shardpass.placement.devices import coordinates, groups
+from shardpass.placement.devices import by_mesh_axis, coordinates, groups
 from shardpass.placement.layout import Axes, Grid, count
 from shardpass.target.target import Target
 
@@ -33,7 +33,7 @@ def permute_steps(pairs: list[Pair], axes: Axes, target: Target) -> list[tuple[A
     if not (target.per_axis_collectives and pairs and axes):
         return [(axes, pairs)]
     grid = axes[0].grid
-    spans = {Direction(span[-1].stride, count(span)): span for span in target.spans(grid.axes)}
+    spans = {Direction(span[-1].stride, count(span)): span for span in by_mesh_axis(grid.axes)}
     routed = hops([(grid.positions[s], grid.positions[r]) for s, r in pairs], list(spans))
     return [(spans[direction], [(grid.order[s], grid.order[r]) for s, r in hop]) for direction, hop in routed]
 

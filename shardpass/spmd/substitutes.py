@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardpass.errors import ShardpassError
 from shardpass.graph.attrs import Attrs, i64_array
@@ -42,16 +42,27 @@ class Substitutes:
         """`body` is that of a reduction without a name."""
         kind, reduction = exchange.kind, exchange.reduction
         left = self.has if reduction is None else self.has.reducing(value.type.element, reduction)
-        if kind in left.collectives:
+        is_joined = kind == "collective_permute" or self.has.wiring.joins(exchange.groups, self.devices.size)
+        if kind in left.collectives and is_joined:
             return self._carried(exchange, value, body)
         if kind in ("collective_permute", "collective_broadcast"):
             return self._from_senders(exchange.senders, value)
-        b, rows, other, n = self.b, exchange.groups, left.stand_in(kind), len(exchange.groups[0])
-        if other is None or any(len(row) != n for row in rows):
+        b, rows, n = self.b, exchange.groups, len(exchange.groups[0])
+        if any(len(row) != n for row in rows):
+            raise LackingError(f"{kind} in groups of differing sizes")
+        if not is_joined:
+            if self.has.wiring.joins(ordered := as_rows(map(sorted, rows)), self.devices.size):
+                return self._in_order(exchange, ordered, value, body)
+            left = self.has.unwired()
+            if kind in left.collectives:
+                return _joined(b, self._covered(rows, value), exchange.concat_dimension or 0)
+        if (other := left.stand_in(kind)) is None:
             raise LackingError(kind + (f" of {value.type.element} by {reduction or 'any body'}") * (left != self.has))
         cut, joined = exchange.split_dimension or 0, exchange.concat_dimension or 0
         if kind == "all_gather":
             return _joined(b, self._stacked_by(other, rows, value), joined)
+        if other == "collective_permute":
+            return _joined(b, self._dealt(rows, _parted(b, value, cut, n)), joined)
         if kind == "all_to_all":
             return _joined(b, self._own_part(self._stacked(rows, value), cut + 1, rows), joined)
         if other == "reduce_scatter":
@@ -108,15 +119,75 @@ class Substitutes:
                 raise LackingError(f"all_gather, or all_reduce of {value.type.element} by add")
             terms = b.dynamic_update_slice(b.constant(0, piece.type.with_dim(0, n)), piece, {0: place})
             return picked(b, self.has, terms, functools.partial(self.run, Exchange(kind, rows, reduction="add")))
-        ring, pieces = as_rows((row[i], row[i - 1]) for row in rows for i in range(n)), [piece]
+        pieces = [piece]
         for _ in range(n - 1):
-            pieces.append(self.run(Exchange(kind, ring), pieces[-1]))
-        start = b.binary("subtract", b.constant(n), place)  # the pieces begin with a device's own
-        return b.dynamic_slice(b.concatenate(pieces * 2, 0), {0: start}, (n, *value.shape))
+            pieces.append(self._handed_back(rows, pieces[-1], 1))
+        return self._from_first(pieces, place)
+
+    def _dealt(self, rows: Rows, stack: Value) -> Value:
+        """An all_to_all along the first dimension, by a permute for each distance."""
+        b, n, place = self.b, len(rows[0]), self._place(rows)
+        pieces = []
+        for distance in range(n):
+            receiver = b.binary("remainder", b.binary("add", place, n - distance), n) if distance else place
+            piece = b.dynamic_slice(stack, {0: receiver}, (1, *stack.shape[1:]))
+            pieces.append(self._handed_back(rows, piece, distance) if distance else piece)
+        return self._from_first(pieces, place)
+
+    def _handed_back(self, rows: Rows, value: Value, distance: int) -> Value:
+        pairs = as_rows((row[i], row[i - distance]) for row in rows for i in range(len(row)))
+        return self.run(Exchange("collective_permute", pairs), value)
+
+    def _from_first(self, pieces: list[Value], place: Value) -> Value:
+        """The stack of pieces that begin with a device's own, in the order of the group."""
+        b, n = self.b, len(pieces)
+        start = b.binary("subtract", b.constant(n), place)
+        return b.dynamic_slice(b.concatenate(pieces * 2, 0), {0: start}, (n, *pieces[0].shape[1:]))
+
+    def _in_order(self, exchange: Exchange, ordered: Rows, value: Value, body: Block | None) -> Value:
+        """The collective among the same devices in the back end's order, with the pieces sorted before and after."""
+        b, n, plain = self.b, len(ordered[0]), replace(self, coordinate=None)
+        cut, joined = exchange.split_dimension, exchange.concat_dimension
+        if cut is not None:
+            value = _joined(b, self._picked(_parted(b, value, cut, n), exchange.groups, ordered), cut)
+        value = plain.run(exchange._replace(groups=ordered), value, body)
+        if joined is not None:
+            value = _joined(b, self._picked(_parted(b, value, joined, n), ordered, exchange.groups), joined)
+        return value
+
+    def _covered(self, rows: Rows, value: Value) -> Value:
+        """The values of a device's group, out of those that gathers along whole axes bring."""
+        b, size, plain = self.b, self.devices.size, replace(self, coordinate=None)
+        stack = b.reshape(value, (1, *value.shape))
+        held: dict[int, tuple[int, ...]] = {device: (device,) for row in rows for device in row}
+        for lines in self.has.wiring.cover(rows, size):
+            lines = as_rows((base + each for each in line) for base in range(0, len(held), size) for line in lines)
+            if not self.has.wiring.joins(lines, size):
+                raise LackingError(f"collective_permute, and no collective among {len(rows[0])} of these devices")
+            stack = plain.run(Exchange("all_gather", lines, None, 0), stack)
+            held = {device: sum((held[each] for each in line), ()) for line in lines for device in line}
+        return self._picked(stack, as_rows(set(held.values())), rows)
+
+    def _picked(self, stack: Value, held: Rows, wanted: Rows) -> Value:
+        """From a stack with a piece for each member of a device's `held` group, that for its `wanted` group."""
+        b, places = self.b, {device: place for row in held for place, device in enumerate(row)}
+        own = {device: row for row in wanted for device in row}
+        pieces = []
+        for member in range(len(wanted[0])):
+            table = [places[own.get(device, wanted[0])[member]] for device in range(self._count)]
+            if len(set(table)) == 1:
+                pieces.append(b.slice(stack, {0: range(table[0], table[0] + 1)}))
+            else:
+                pieces.append(b.dynamic_slice(stack, {0: self._by_device(table)}, (1, *stack.shape[1:])))
+        return b.concatenate(pieces, 0)
+
+    @property
+    def _count(self) -> int:
+        return self.devices.size * self.devices.replicas
 
     def _from_senders(self, senders: dict[int, int], value: Value) -> Value:
         """Gather along the axes on which any sender differs from its receiver, and pick the sender's value."""
-        b, size, count = self.b, self.devices.size, self.devices.size * self.devices.replicas
+        b, size, count = self.b, self.devices.size, self._count
         grid = self.axes[0].grid if self.axes else self.devices.grids[0]
         axes = axes_between([(s % size, r % size) for r, s in senders.items()], grid)
         within, bases = groups(axes) if axes else [[each] for each in range(size)], range(0, count, size)
@@ -140,7 +211,7 @@ class Substitutes:
         if self.axes and self.coordinate:
             return self.coordinate(self.axes)
         places = {device: place for row in rows for place, device in enumerate(row)}
-        return self._by_device([places.get(device, 0) for device in range(self.devices.size * self.devices.replicas)])
+        return self._by_device([places.get(device, 0) for device in range(self._count)])
 
     def _by_device(self, table: Sequence[int]) -> Value:
         b, size = self.b, self.devices.size
@@ -157,6 +228,12 @@ class Substitutes:
 @functools.cache
 def _body(reduction: str, element: str) -> Block:
     return Builder.body([Type((), element)] * 2, lambda b, x, y: [b.binary(reduction, x, y)])
+
+
+def _parted(b: Builder, value: Value, dim: int, n: int) -> Value:
+    """The stack of the equal pieces of a dimension."""
+    pieces = b.reshape(value, (*value.shape[:dim], n, value.shape[dim] // n, *value.shape[dim + 1 :]))
+    return b.transpose(pieces, [dim, *range(dim), *range(dim + 1, pieces.type.rank)])
 
 
 def _joined(b: Builder, stack: Value, dim: int) -> Value:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from shardpass.graph.types import Type
+from shardpass.target.wiring import Wiring
 
 COLLECTIVES = (
     "all_gather",
@@ -18,12 +19,15 @@ COLLECTIVES = (
 REDUCING = ("all_reduce", "reduce_scatter")
 REDUCTIONS = ("add", "multiply", "maximum", "minimum", "and", "or")
 INDEX_TYPES = ("i8", "i16", "i32", "i64", "ui8", "ui16", "ui32", "ui64")
+CARRIED_TYPES = ("i1", *INDEX_TYPES, "f8E4M3FN", "f8E5M2", "f16", "bf16", "f32", "f64", "complex<f32>", "complex<f64>")
+CONTROL_FLOW = ("if", "while")
 
 # The collectives from which each can be made, best first. Failing those, any can be made from an all_gather.
 _STAND_INS = {
     "all_gather": ("all_to_all", "collective_permute", "all_reduce"),
     "all_reduce": ("reduce_scatter",),
-    "reduce_scatter": ("all_to_all", "all_reduce"),
+    "reduce_scatter": ("all_to_all", "all_reduce", "all_gather", "collective_permute"),
+    "all_to_all": ("all_gather", "collective_permute"),
 }
 # What a reduction of booleans is on the numbers 0 and 1.
 ON_BITS = {"or": "maximum", "add": "maximum", "and": "minimum", "multiply": "minimum"}
@@ -47,17 +51,37 @@ class Capabilities:
     interior_padding: bool = True
     missing_ops: tuple[str, ...] = ()
     fenced_ops: tuple[str, ...] = ()
+    added_control_flow: tuple[str, ...] = CONTROL_FLOW
+    composites: tuple[str, ...] = ()
+    identity_calls: tuple[str, ...] = ()
+    pointwise_calls: tuple[str, ...] = ()
+    wiring: Wiring = Wiring()  # noqa: RUF009 (it is frozen)
 
     @property
     def limits_collectives(self) -> bool:
-        return len(self.collectives) < len(COLLECTIVES) or (self.reductions, self.collective_types) != (None, None)
+        if len(self.collectives) < len(COLLECTIVES) or self.wiring.limits_groups:
+            return True
+        return (self.reductions, self.collective_types) != (None, None)
 
     def misses(self, name: str) -> bool:
         """`name` is that of an op, or the target of a custom call."""
-        return any(fnmatchcase(name, pattern) for pattern in self.missing_ops)
+        return matches(name, self.missing_ops)
 
     def fences(self, name: str) -> bool:
-        return any(fnmatchcase(name, pattern) for pattern in self.fenced_ops)
+        return matches(name, self.fenced_ops)
+
+    def may_add(self, control_flow: str) -> bool:
+        return control_flow in self.added_control_flow and not self.misses(f"stablehlo.{control_flow}")
+
+    def keeps(self, composite: str) -> bool:
+        return matches(composite, self.composites) and not (
+            self.misses(composite) or self.misses("stablehlo.composite")
+        )
+
+    def unwired(self) -> Capabilities:
+        """What is left among devices that no one collective joins: permutes, or else gathers among more devices."""
+        kind = "collective_permute" if "collective_permute" in self.collectives else "all_gather"
+        return replace(self, collectives=(kind,))
 
     def index_type(self, bits: int) -> str:
         """The narrowest type for numbers of so many bits, none of them negative; i64 if there is none."""
@@ -121,6 +145,8 @@ class Capabilities:
     def stand_in(self, kind: str) -> str | None:
         """The collective from which one that is missing is made; None if there is none."""
         found = next((other for other in _STAND_INS.get(kind, ()) if other in self.collectives), None)
+        if (kind, found) == ("reduce_scatter", "collective_permute"):
+            return "all_to_all"  # which is made of those
         return found or (None if kind == "all_gather" else "all_gather")
 
     def launches(self, kind: str, group: int) -> list[tuple[str, float]]:
@@ -130,9 +156,15 @@ class Capabilities:
             return [(kind, 1.0)]
         if kind == "all_gather":
             return [(other, 1.0)] * (group - 1) if other == "collective_permute" else [(other, float(group))]
+        if other == "collective_permute":
+            return [(other, 1 / group)] * (group - 1)
         if other == "reduce_scatter":
             return [(other, 1.0), *((each, size / group) for each, size in self.launches("all_gather", group))]
         return self.launches(other, group)
+
+
+def matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def holds(wide: Type, narrow: Type) -> bool:

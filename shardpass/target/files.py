@@ -15,23 +15,33 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from shardpass.errors import Position, Remark, ShardpassError
-from shardpass.target.capabilities import COLLECTIVES, INDEX_TYPES, REDUCTIONS, Capabilities
+from shardpass.limits import MAX_DEVICES
+from shardpass.target.capabilities import (
+    CARRIED_TYPES,
+    COLLECTIVES,
+    CONTROL_FLOW,
+    INDEX_TYPES,
+    REDUCTIONS,
+    Capabilities,
+)
 from shardpass.target.habits import BUILT_IN, Habits, usual_habits
 from shardpass.target.machine import OTHER_TYPES, Machine
 from shardpass.target.names import doubt_element, doubt_ops, hint
 from shardpass.target.network import Level, Pace, Topology, Torus
-from shardpass.target.target import Overlap, Target
+from shardpass.target.target import Form, Overlap, Target
+from shardpass.target.wiring import Wiring
 
 VERSION = 1
 _MAX_FILES = 100  # of one target; lists of files that extend lists could otherwise take for ever to read
 _MACHINE = ("compute", "memory", "network")
 _ELEMENT = re.compile(rf"(?:bf|tf|f|u?i)\d+\w*|complex<f\d+>|{OTHER_TYPES}")
-_CAPABILITIES = [field.name for field in dataclasses.fields(Capabilities)]
-_CARRIED = ("i1", *INDEX_TYPES, "f8E4M3FN", "f8E5M2", "f16", "bf16", "f32", "f64", "complex<f32>", "complex<f64>")
+_CAPABILITIES = [
+    field.name for kind in (Capabilities, Wiring) for field in dataclasses.fields(kind) if field.name != "wiring"
+]
 _HOST_BANDWIDTH = 25e9  # bytes a second: four fifths of what 16 lanes of PCIe 4 carry
 _PACE = ("bandwidth", "latency", "member_latency", "ramp", "member_ramp")
 _REQUIRED: Any = object()
-_MAX_DIMENSIONS = 16  # of a torus: a hypercube of 65,536 devices. Each costs time in every price
+_MAX_DIMENSIONS = 16  # of a torus or a mesh: a hypercube of 65,536 devices. Each costs time in every price
 
 Key = tuple[str | int, ...]
 
@@ -55,13 +65,14 @@ def _target(files: list[_File]) -> Target:
     root.allow("version", "name", "extends", "backend", "habits", *_MACHINE)
     backend = root.table("backend", {})
     switches = "fusion", "sum_in_f32", "per_axis_collectives", "partition_id", "compact_groups", "extrema_keep_nan"
-    backend.allow("overlap", "combine_bytes", *switches, *_CAPABILITIES)
+    backend.allow("form", "overlap", "combine_bytes", *switches, *_CAPABILITIES)
     return Target(
         name=root.text("name") if "name" in files[0].data else files[0].path.stem,
         machine=_machine(root) if any(key in root.data for key in _MACHINE) else None,
         combine_bytes=backend.count("combine_bytes", None, least=0),
         per_axis_collectives=backend.flag("per_axis_collectives", False),
         partition_id=backend.flag("partition_id", True),
+        form=backend.choice("form", typing.get_args(Form)),
         overlap=backend.choice("overlap", typing.get_args(Overlap)),
         fusion=backend.flag("fusion", True),
         habits=_habits(root.table("habits", {})),
@@ -94,14 +105,29 @@ def _capabilities(backend: _Table) -> Capabilities:
     return Capabilities(
         collectives=backend.names("collectives", COLLECTIVES, COLLECTIVES),
         reductions=backend.names("reductions", None, REDUCTIONS),
-        collective_types=backend.names("collective_types", None, _CARRIED),
+        collective_types=backend.names("collective_types", None, CARRIED_TYPES),
         index_types=index_types,
         dynamic_offsets=backend.flag("dynamic_offsets", True),
         out_of_range_indices=backend.flag("out_of_range_indices", True),
         interior_padding=backend.flag("interior_padding", True),
         missing_ops=backend.names("missing_ops", ()),
         fenced_ops=backend.names("fenced_ops", ()),
+        added_control_flow=backend.names("added_control_flow", CONTROL_FLOW, CONTROL_FLOW),
+        composites=backend.names("composites", ()),
+        identity_calls=backend.names("identity_calls", ()),
+        pointwise_calls=backend.names("pointwise_calls", ()),
+        wiring=_wiring(backend),
     )
+
+
+def _wiring(backend: _Table) -> Wiring:
+    mesh = backend.lengths("mesh", (), "[2, 4]")
+    if len(mesh) > _MAX_DIMENSIONS or math.prod(mesh) > MAX_DEVICES:
+        backend.fail("mesh", f"may have at most {_MAX_DIMENSIONS} axes and {MAX_DEVICES} devices")
+    whole_axes = backend.flag("whole_axis_collectives", False)
+    if whole_axes and not mesh:
+        backend.fail("whole_axis_collectives", "needs a 'mesh', such as [2, 4]")
+    return Wiring(mesh, whole_axes, backend.lengths("group_sizes", None, "[2, 8]"))
 
 
 def _habits(table: _Table) -> Habits:
@@ -177,9 +203,7 @@ def _pace(table: _Table, usual: Pace | None) -> Pace:
 
 def _torus(table: _Table) -> Torus:
     table.allow("dimensions", "shape", "wrap", "hop_latency", "wraps_together", "first_fastest")
-    shape = table.data.get("shape", [])
-    if not isinstance(shape, list) or not all(type(length) is int and length > 0 for length in shape):
-        table.fail("shape", "must be a list of lengths, such as [4, 4, 8]")
+    shape = table.lengths("shape", (), "[4, 4, 8]")
     dimensions = table.count("dimensions", len(shape) or _REQUIRED)
     if shape and dimensions != len(shape):
         table.fail("dimensions", f"must be {len(shape)}, as in the shape")
@@ -187,7 +211,7 @@ def _torus(table: _Table) -> Torus:
         table.fail("dimensions", f"must be at most {_MAX_DIMENSIONS}")
     hop = table.number("hop_latency", 0.0, may_be_zero=True)
     switches = (table.flag(name, False) for name in ("wraps_together", "first_fastest"))
-    return Torus(dimensions, tuple(shape), table.count("wrap", 1), hop, *switches)
+    return Torus(dimensions, shape, table.count("wrap", 1), hop, *switches)
 
 
 class _File:
@@ -328,6 +352,13 @@ class _Table:
 
         value = self._get(name, default, valid, f"a whole number of at least {least}")
         return value and int(value)
+
+    def lengths(self, name: str, default: Any, example: str) -> Any:
+        def valid(value: Any) -> bool:
+            return isinstance(value, list) and all(type(length) is int and length > 0 for length in value)
+
+        listed = self._get(name, default, valid, f"a list of lengths, such as {example}")
+        return listed if listed is None else tuple(listed)
 
     def flag(self, name: str, default: bool) -> bool:
         return bool(self._get(name, default, lambda value: isinstance(value, bool), "true or false"))

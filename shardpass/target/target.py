@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from shardpass.errors import Remark, ShardpassError
 from shardpass.graph.types import Type
 from shardpass.placement.devices import by_mesh_axis, first_group, groups
-from shardpass.placement.layout import Axes, Grid, count
+from shardpass.placement.layout import Axes, Axis, Grid, count
 from shardpass.target.capabilities import EVERYTHING, EXTREMA, Capabilities
 from shardpass.target.habits import Habits, usual_habits
 from shardpass.target.machine import Machine
@@ -38,6 +38,7 @@ _PACKING_PASSES = 2
 # How a back end runs collectives beside kernels. With "scheduler" it orders the ops itself. With "stream" it keeps
 # their order, and waits for a collective at its first use; with "async", at its `async_done`. With "none", at once.
 Overlap: TypeAlias = Literal["scheduler", "stream", "async", "none"]
+Form: TypeAlias = Literal["partition", "replica", "wrapped", "external"]
 
 
 class Speed(NamedTuple):
@@ -81,6 +82,7 @@ class Target:
     combine_bytes: int | None = None
     per_axis_collectives: bool = False
     partition_id: bool = True
+    form: Form = "partition"
     overlap: Overlap = "scheduler"
     fusion: bool = True
     habits: Habits = field(default_factory=usual_habits)
@@ -94,6 +96,7 @@ class Target:
     warnings: tuple[Remark, ...] = field(default=(), repr=False, compare=False)  # about its file
     _narrowed: dict[Capabilities, Target] = field(default_factory=dict, init=False, repr=False)
     _rates: dict[tuple[str, Axes], Rate] = field(default_factory=dict, init=False, repr=False)
+    _wired: dict[frozenset[Axis], bool] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
         for name, link in self.links.items():
@@ -125,9 +128,31 @@ class Target:
             self._narrowed[left] = replace(self, capabilities=left)
         return self._narrowed.get(left, self)
 
+    @cached_property
+    def cuts_collectives(self) -> bool:
+        return self.per_axis_collectives or self.capabilities.wiring.limits_groups
+
+    def is_wired(self, axes: Axes) -> bool:
+        """Whether one collective joins the groups along these axes, in some order of their members."""
+        wiring = self.capabilities.wiring
+        if not wiring.limits_groups or not axes:
+            return True
+        if (key := frozenset(axes)) not in self._wired:
+            self._wired[key] = wiring.joins(list(map(sorted, groups(axes))), len(axes[0].grid.order))
+        return self._wired[key]
+
     def spans(self, axes: Axes) -> list[Axes]:
-        """The axes, cut into those that one collective may cross."""
-        return by_mesh_axis(axes) if self.per_axis_collectives else [axes] if axes else []
+        """The axes, cut into the longest runs that one collective may cross. What is left goes prime by prime."""
+        runs = by_mesh_axis(axes) if self.per_axis_collectives else [axes] if axes else []
+        if not self.capabilities.wiring.limits_groups:
+            return runs
+        spans: list[Axes] = []
+        for rest in runs:
+            while rest:
+                length = next((n for n in range(len(rest), 1, -1) if self.is_wired(rest[:n])), 1)
+                spans.append(rest[:length])
+                rest = rest[length:]
+        return spans
 
     def rate(self, kind: str, axes: Axes) -> Rate:
         """Of one collective. It runs at the pace of the worst link that it crosses."""
@@ -166,12 +191,13 @@ class Target:
     def check_devices(self, devices: int) -> None:
         if self.machine:
             self.machine.network.check(devices)
+        self.capabilities.wiring.shape(devices)
         if self.places and len(self.places) != devices:
             raise ShardpassError(f"the device assignment has {len(self.places)} devices, but the program {devices}")
 
     def collective_price(self, kind: str, operand_bytes: float, axes: Axes) -> float:
         """Of all the collectives that it takes. A permute must keep to one span already."""
-        if not self.per_axis_collectives or kind == "collective_permute":
+        if not self.cuts_collectives or kind == "collective_permute":
             return self._price(kind, operand_bytes, axes)
         total, growth = 0.0, {"all_gather": 1, "reduce_scatter": -1}.get(kind, 0)
         for span in self.spans(axes)[:: -1 if kind == "all_gather" else 1]:
@@ -180,6 +206,20 @@ class Target:
         return total
 
     def _price(self, kind: str, operand_bytes: float, axes: Axes) -> float:
+        if not self.cuts_collectives or kind == "collective_permute" or self.is_wired(axes):
+            return self._wired_price(kind, operand_bytes, axes)
+        total, members = 0.0, count(axes)
+        for other, share in self.capabilities.unwired().launches(kind, members):
+            if other == "collective_permute":
+                total += self._wired_price(other, operand_bytes * share, axes)
+                continue
+            size = operand_bytes * share
+            for lines in self.capabilities.wiring.cover(groups(axes), len(axes[0].grid.order)):
+                total += self._wired_price(other, size * (len(lines[0]) - 1) / (members - 1), axes)
+                size *= len(lines[0])
+        return total
+
+    def _wired_price(self, kind: str, operand_bytes: float, axes: Axes) -> float:
         if kind not in self.capabilities.collectives and self.capabilities.stand_in(kind):
             launches = self.capabilities.launches(kind, count(axes))
             return sum(self._price(other, operand_bytes * size, axes) for other, size in launches)

@@ -24,6 +24,7 @@ from shardpass.mlir.locations import position_of
 from shardpass.placement.devices import by_mesh_axis
 from shardpass.placement.layout import Annotation, Axes, Layout, clashes, count
 from shardpass.placement.sharding import Mesh
+from shardpass.solve.composites import composite_rule
 from shardpass.solve.lowering import Lowering
 from shardpass.solve.preparation import fused, propagated
 from shardpass.solve.problem import Node, Problem
@@ -106,7 +107,7 @@ class Planner:
         self.graph = graph
         self.function = graph.functions[0]
         self.objective = replace(context.objective, memory_price=0.0)  # no plan is the one that the user had in mind
-        self.signatures = Signatures(graph.devices, context.target)
+        self.signatures = Signatures(graph.devices, context.target, composite_rule)
         self._context = context
         self._names_mesh = names_mesh
 

@@ -14,7 +14,7 @@ from shardpass.solve.preparation import layouts_of, restated
 from shardpass.solve.problem import Problem
 from shardpass.solve.seed import seed
 from shardpass.stages import Solved
-from shardpass.target.habits import Habits
+from shardpass.target.target import Target
 from shardpass.transforms.logical.deep_halos import deepen_halos
 from shardpass.transforms.logical.fuse_stencils import fuse_stencils, is_one_step, shifts
 from shardpass.transforms.proposal import Proposal, Proposals
@@ -39,7 +39,7 @@ def choose_stencils(program: Solved, context: Context) -> Solved:
     layouts = layouts_of(program.problems[0])
     if not any(shifts(op, layouts) for op in walk(program.problems[0].function.body)):
         return program
-    variants = _variants(program.problems[0], layouts, context.target.habits)
+    variants = _variants(program.problems[0], layouts, context.target)
     if (first := next(variants, None)) is None:
         return program
     plain = evaluate(program, context)
@@ -61,11 +61,13 @@ def _proposals(program: Solved, variants: Iterator[_Variant], context: Context) 
             return
 
 
-def _variants(problem: Problem, layouts: dict[Value, Layout], habits: Habits) -> Iterator[_Variant]:
+def _variants(problem: Problem, layouts: dict[Value, Layout], target: Target) -> Iterator[_Variant]:
     """By rising depth, for as long as that makes the stencils larger."""
 
+    habits = target.habits
+
     def may_repeat(body: Block) -> bool:
-        return not habits.recomputes_steps or is_one_step(body, layouts)
+        return target.capabilities.may_add("while") and (not habits.recomputes_steps or is_one_step(body, layouts))
 
     source, sizes = problem.function.body, list[int]()
     for depth in _DEPTHS:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import importlib.util
+import os
 import warnings
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any
 
 from shardpass.errors import Position, Remark, ShardpassError
 from shardpass.mlir.worker import Worker, WorkerLostError
-from shardpass.verification.outcome import BackEnd, Report, Settings, VerificationError, failure
+from shardpass.verification.back_ends import Plugin, PluginOptions, back_end_of
+from shardpass.verification.outcome import Report, Settings, VerificationError, failure
 
 if TYPE_CHECKING:
     from jaxlib.mlir import ir
@@ -27,7 +28,8 @@ def verify(
     source: ModuleSource,
     partitioned: Partitioned | ModuleSource | list[Partitioned | ModuleSource] | None = None,
     *,
-    backend: BackEnd | None = None,
+    backend: str | os.PathLike[str] | None = None,
+    plugin_options: PluginOptions | None = None,
     seed: int = 0,
     timeout: float | None = 600,
     **options: Any,
@@ -42,12 +44,16 @@ def verify(
       source: the annotated program, as for `partition`.
       partitioned: the per-device program, in any form, or a list with that of each device; by default,
         `partition(source, **options)`.
-      backend: what runs it: `xla`, StableHLO's `interpreter`, or `iree`. By default XLA, where it takes the form.
+      backend: what runs it: `xla`, StableHLO's `interpreter`, `iree`, or the path of a PJRT plugin. By default
+        XLA, where it takes the form.
+      plugin_options: those with which the plugin's client is created.
       seed: chooses the data.
       timeout: the seconds to wait for both programs; None waits for ever.
-      options: those of `partition`. With `partitioned`, only `filename`, `argument_shapes` and `assume_finite` matter.
+      options: those of `partition`. With `partitioned`, only `filename`, `argument_shapes`, `assume_finite` and
+        `target` matter.
     """
-    for remark in verify_with_warnings(source, partitioned, backend=backend, seed=seed, timeout=timeout, **options):
+    options |= {"backend": backend, "plugin_options": plugin_options, "seed": seed, "timeout": timeout}
+    for remark in verify_with_warnings(source, partitioned, **options):
         warnings.warn(f"{remark.position}: {remark.message}", stacklevel=2)
 
 
@@ -55,21 +61,22 @@ def verify_with_warnings(
     source: ModuleSource,
     partitioned: Partitioned | ModuleSource | list[Partitioned | ModuleSource] | None,
     *,
-    backend: BackEnd | None,
+    backend: str | os.PathLike[str] | None,
+    plugin_options: PluginOptions | None = None,
     seed: int,
     timeout: float | None = 600,
     **options: Any,
 ) -> list[Remark]:
     """Like `verify`, but returns the warnings."""
-    if backend not in (None, *get_args(BackEnd)):
-        raise ShardpassError(f"backend is one of {', '.join(get_args(BackEnd))}, not {backend!r}")
-    if backend == "iree" and importlib.util.find_spec("iree") is None:
-        raise ShardpassError("IREE is not installed: pip install iree-base-compiler iree-base-runtime")
+    if backend is None and plugin_options:
+        raise ShardpassError("plugin options need the path of a plugin as the backend")
+    chosen = None if backend is None else back_end_of(backend, plugin_options)
     if isinstance(partitioned, list) and not partitioned:
         raise ShardpassError("the list of per-device modules is empty")
     _worker.start()
     from shardpass.mlir import editing
     from shardpass.mlir.source import Trusted, bytecode_of, name_of, read
+    from shardpass.options import Options
 
     filename = options.get("filename")
     if partitioned is None:
@@ -93,10 +100,15 @@ def verify_with_warnings(
             raise failure(lost.stage, lost.cause).at(place) from None
         except ShardpassError as error:
             raise error.at(place) from None
+        finally:
+            if isinstance(chosen, Plugin):  # only the end of its process makes it give its devices back
+                _worker.stop()
         return report
 
     # A workaround keeps the meaning, so the run that has them decides. A back end's fault could hide one of ours.
-    settings = Settings(seed, backend, finite)
+    settings = Settings(
+        seed, chosen, finite, capabilities=Options(target=options.get("target")).make_target().capabilities
+    )
     report = compare(settings)
     remarks = [replace(remark, position=remark.position or place) for remark in report.warnings]
     if report.changes:

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
 
 from shardpass.errors import Remark, ShardpassError
+from shardpass.target.capabilities import EVERYTHING, Capabilities
+from shardpass.verification.back_ends import BackEnd
 
 UNPARTITIONED, PARTITIONED = "the unpartitioned program", "the per-device program"
-ON_IREE = "the unpartitioned program on IREE"
 EXPLAINING = "; a variant of the unpartitioned program that might explain this"
 """Ends the stage that a difference begins. The difference stands if that stage fails."""
-
-BackEnd: TypeAlias = Literal["xla", "interpreter", "iree"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +21,8 @@ class Settings:
     """Whether the per-device program may assume that no value is NaN or infinite."""
     as_emitted: bool = False
     """Whether it runs without the workarounds for its back end."""
+    capabilities: Capabilities = EVERYTHING
+    """Those of the target for which the per-device program was made."""
 
 
 @dataclass(frozen=True, slots=True)

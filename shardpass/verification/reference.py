@@ -9,9 +9,9 @@ from jaxlib.mlir import ir
 
 from shardpass.mlir.source import read
 from shardpass.verification import runtime
+from shardpass.verification.back_ends import BackEnd
 from shardpass.verification.comparison import MARGIN
 from shardpass.verification.modules import Subject
-from shardpass.verification.outcome import BackEnd
 from shardpass.verification.runtime import Runnable
 from shardpass.verification.samples import Array, Sampler, nudge_size
 from shardpass.verification.variants import VARIANTS, vary

@@ -14,14 +14,15 @@ from shardpass.external import interpreter, iree
 from shardpass.frontend.ports import stated_shardings
 from shardpass.placement.notation import hlo
 from shardpass.transforms.legalize.external_form import call_outside
-from shardpass.verification.cpu import Executable, load_lapack
+from shardpass.verification.back_ends import BackEnd, Plugin
+from shardpass.verification.clients import Executable, load_lapack
 from shardpass.verification.decompositions import SYNCHRONOUS
 from shardpass.verification.modules import Leaf, Subject
-from shardpass.verification.outcome import BackEnd
 from shardpass.verification.placement import Placement
 from shardpass.verification.samples import Array, Sampler
-from shardpass.verification.workarounds import hide_pending_sums, pending_ports, shield_reference
+from shardpass.verification.workarounds import hide_pending_sums, pending_ports, port_shardings, shield_reference
 
+AnyExecutable = Executable | interpreter.Executable | iree.Executable
 MAX_DEVICES = 256
 """Each device is a thread."""
 
@@ -30,7 +31,7 @@ MAX_DEVICES = 256
 class Runnable:
     """An executable, and where the tensors of its signature lie on the devices of one replica."""
 
-    executable: Executable | interpreter.Executable | iree.Executable
+    executable: AnyExecutable
     partitions: int
     arguments: list[Placement]
     results: list[Placement]
@@ -63,7 +64,7 @@ def on_one_device(source: Subject, replicas: int, backend: BackEnd) -> Runnable:
         [Placement.of(None, port.shape, 1) for port in tensors(ports)] for ports in (source.arguments, source.results)
     )
     if backend != "xla":
-        return Runnable(_elsewhere([source], backend), 1, arguments, results)
+        return Runnable(elsewhere([source], backend), 1, arguments, results)
     shield_reference(source.module)
     source.rewrite(SYNCHRONOUS)
     return Runnable(_compile(source, replicas, 1, partition=False), 1, arguments, results)
@@ -86,6 +87,15 @@ def through_xla(module: Subject, source: Subject, replicas: int, partitions: int
         for ports, reported, own in zip((source.arguments, source.results), executable.shardings(), pending)
     )
     return Runnable(executable, partitions, arguments, results)
+
+
+def wrapped_on(plugin: Plugin, module: Subject, source: Subject, partitions: int) -> Runnable:
+    """A plugin need not report shardings, so the signature is taken to lie as the module says."""
+    arguments, results = (
+        [_place(stated.get(port.number), port, partitions) for port in tensors(ports)]
+        for ports, stated in zip((source.arguments, source.results), port_shardings(module.module, module.entry))
+    )
+    return Runnable(elsewhere([module], plugin), partitions, arguments, results)
 
 
 def as_written(modules: Sequence[Subject], source: Subject, replicas: int, backend: BackEnd) -> Runnable:
@@ -114,7 +124,7 @@ def as_written(modules: Sequence[Subject], source: Subject, replicas: int, backe
     arguments = placements(0, module.arguments, source.arguments)
     results = placements(1, module.results, source.results)
     if backend != "xla":
-        return Runnable(_elsewhere(modules, backend), partitions, arguments, results, module.takes_id)
+        return Runnable(elsewhere(modules, backend), partitions, arguments, results, module.takes_id)
     _start_as_the_source_does(module, source)
     executable = _compile(module, own_replicas, own_partitions, partition=False, donating=True)
     return Runnable(executable, partitions, arguments, results, module.takes_id)
@@ -126,7 +136,13 @@ def _start_as_the_source_does(module: Subject, source: Subject) -> None:
         module.rewrite(SYNCHRONOUS)
 
 
-def _elsewhere(subjects: Sequence[Subject], backend: BackEnd) -> interpreter.Executable | iree.Executable:
+def elsewhere(subjects: Sequence[Subject], backend: BackEnd) -> AnyExecutable:
+    """On a back end other than the built-in XLA."""
+    if isinstance(backend, Plugin):
+        (subject,) = subjects
+        with subject.module.context, ir.Location.unknown():
+            module, counts = subject.finish(for_xla=False), (subject.replicas, subject.partitions)
+            return Executable(module, *counts, partition=subject.has_manual_code, plugin=backend)
     for subject in subjects:
         with subject.module.context, ir.Location.unknown():
             call_outside(subject.finish(for_xla=False))

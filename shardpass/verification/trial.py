@@ -14,20 +14,21 @@ from jaxlib.mlir import ir
 from shardpass.api import partition
 from shardpass.errors import Remark, ShardpassError
 from shardpass.frontend.ports import ONLY_FOR
+from shardpass.mlir.editing import operations
 from shardpass.mlir.locations import position_of
-from shardpass.mlir.source import read
+from shardpass.mlir.source import Trusted, bytecode_of, read
+from shardpass.target.target import Target
 from shardpass.transforms.legalize.external_form import table
 from shardpass.verification import runtime
+from shardpass.verification.back_ends import BackEnd, Plugin, needs_control, title_of
+from shardpass.verification.clients import ClientError, device_count
 from shardpass.verification.comparison import Expectation
-from shardpass.verification.cpu import CpuError
 from shardpass.verification.lineage import lineages, open_ended_loop
 from shardpass.verification.modules import Leaf, Subject
 from shardpass.verification.outcome import (
     EXPLAINING,
-    ON_IREE,
     PARTITIONED,
     UNPARTITIONED,
-    BackEnd,
     Report,
     Settings,
     VerificationError,
@@ -35,8 +36,10 @@ from shardpass.verification.outcome import (
 )
 from shardpass.verification.placement import Placement
 from shardpass.verification.reference import Reference, Values
+from shardpass.verification.rewriting import kind_of
 from shardpass.verification.runtime import tensors
 from shardpass.verification.samples import ROUNDS, Array, Round, Sampler, Special, is_inexact, special_rounds
+from shardpass.verification.workarounds import without_identities
 
 Stage = Callable[[str], contextlib.AbstractContextManager[None]]
 Tolerance = Callable[[int, Array], float]
@@ -66,18 +69,18 @@ def compare(
         announce(name)
         try:
             yield
-        except CpuError as error:
+        except ClientError as error:
             raise failure(name, str(error).strip().partition("\n")[0]) from None
         except ShardpassError as error:
             raise failure(name, error.message).at(error.position) from None
 
-    def on_iree(name: str) -> contextlib.AbstractContextManager[None]:
-        return stage(ON_IREE if name == PARTITIONED else name)
+    def of_control(name: str) -> contextlib.AbstractContextManager[None]:
+        return stage(_control_title(settings) if name == PARTITIONED else name)
 
     with np.errstate(all="ignore"):
         control = None
-        if settings.backend == "iree" and (alone := _for_one_device(read(source))):
-            control = _Trial(source, [alone], on_iree, tolerance, replace(settings, as_emitted=False))
+        if needs_control(settings.backend) and (alone := _for_one_device(read(source), settings)):
+            control = _Trial(source, [alone], of_control, tolerance, replace(settings, as_emitted=False))
             _check_judge(control, rounds)
         modules = list(map(read, [partitioned] if isinstance(partitioned, str | bytes) else partitioned))
         trial = _Trial(source, modules, stage, tolerance, settings)
@@ -86,12 +89,18 @@ def compare(
         return Report(trial.changes, _try_special_values(trial, control, rounds))
 
 
+def _control_title(settings: Settings) -> str:
+    return f"{UNPARTITIONED} on {title_of(settings.backend)}"
+
+
 def _check_judge(control: _Trial, rounds: Sequence[Round]) -> None:
     try:
         for number, kind in enumerate(rounds):
             control.play(number, kind)
     except VerificationError as error:
-        raise ShardpassError(f"cannot verify: in {ON_IREE}, {error.message}", error.position) from None
+        raise ShardpassError(
+            f"cannot verify: in {_control_title(control.settings)}, {error.message}", error.position
+        ) from None
 
 
 def _try_special_values(trial: _Trial, control: _Trial | None, played: Sequence[Round]) -> list[Remark]:
@@ -104,21 +113,30 @@ def _try_special_values(trial: _Trial, control: _Trial | None, played: Sequence[
             if control:
                 control.play(number, kind)
         except VerificationError as error:
-            message = f"not every special value was tried: in {ON_IREE}, {error.message}"
+            message = f"not every special value was tried: in {_control_title(trial.settings)}, {error.message}"
             untried[kind.special] = Remark(message, error.position, 0, "warning")
         else:
             trial.play(number, kind)
     return list(untried.values())
 
 
-def _for_one_device(module: ir.Module) -> ir.Module | None:
-    """The program without its annotations, fitted to IREE. If IREE gets that wrong, it is no judge."""
+def _for_one_device(module: ir.Module, settings: Settings) -> ir.Module | None:
+    """The program without its annotations, fitted to the back end. One that gets this wrong is no judge."""
     subject = Subject(module)
     if subject.has_manual_code:
         return None
     with module.context, ir.Location.unknown():
         subject.strip_annotations()
-    return partition(module, target="iree", optimize=0).module
+    target = "iree" if settings.backend == "iree" else Target(capabilities=settings.capabilities)
+    return partition(module, target=target, optimize=0).module
+
+
+def _without_identities(source: str | bytes, settings: Settings) -> str | bytes:
+    if not settings.capabilities.identity_calls:
+        return source
+    module = read(source)
+    without_identities(settings.capabilities.identity_calls, map(kind_of, operations(module.operation))).apply(module)
+    return Trusted(bytecode_of(module))
 
 
 def _back_end(modules: Sequence[Subject], asked: BackEnd | None) -> BackEnd:
@@ -128,10 +146,11 @@ def _back_end(modules: Sequence[Subject], asked: BackEnd | None) -> BackEnd:
     if owners not in ([None], list(range(devices))):
         raise ShardpassError(f"cannot verify: give the modules of all {devices} devices, in their order")
     beyond_xla = owners != [None] or bool(table(first.module))
-    if beyond_xla and asked == "xla":
-        raise ShardpassError("cannot verify: XLA runs neither the external form nor a module for each device")
-    if first.has_manual_code and asked not in (None, "xla"):
-        raise ShardpassError("cannot verify: only XLA runs the wrapped form")
+    if beyond_xla and (asked == "xla" or isinstance(asked, Plugin)):
+        client = "XLA" if asked == "xla" else "a plugin"
+        raise ShardpassError(f"cannot verify: {client} runs neither the external form nor a module for each device")
+    if first.has_manual_code and asked in ("interpreter", "iree"):
+        raise ShardpassError("cannot verify: only XLA and plugins run the wrapped form")
     return asked or ("interpreter" if beyond_xla else "xla")
 
 
@@ -166,13 +185,16 @@ class _Trial:
     ) -> None:
         self._stage = stage
         self._tolerance = tolerance
-        self._settings = settings
+        self.settings = settings
         with stage(UNPARTITIONED):
+            text = _without_identities(text, settings)
             source = Subject(read(text))
             source.refuse_effects()
         with stage(PARTITIONED):
             modules = [Subject(module, as_emitted=settings.as_emitted) for module in partitioned_modules]
             for each in modules:
+                if not isinstance(settings.backend, Plugin):
+                    each.rewrite(without_identities(settings.capabilities.identity_calls, each.kinds))
                 _match("arguments", each.arguments, source.arguments)
                 _match("results", each.results, source.results)
         local, backend = modules[0], _back_end(modules, settings.backend)
@@ -181,15 +203,22 @@ class _Trial:
         devices = local.replicas * local.partitions
         if devices > runtime.MAX_DEVICES:
             raise ShardpassError(f"cannot verify: {devices} devices are too many; the limit is {runtime.MAX_DEVICES}")
+        if isinstance(backend, Plugin):
+            with stage("the plugin"):
+                found = device_count(backend)
+            if found < devices:
+                raise ShardpassError(f"cannot verify: the program takes {devices} devices, and the plugin has {found}")
         _check_memory(replicas * _bytes(source) + devices * _bytes(local))
         self._repeats = _REPEATS_IF_SMALL if backend == "xla" and _bytes(source) <= _SMALL_BYTES else 1
 
         partitions = max(devices // replicas, 1)
         with stage(UNPARTITIONED):
-            judge = "xla" if backend == "iree" else backend
+            judge = "xla" if needs_control(backend) else backend
             self._reference = Reference(text, source, partitions, judge, rounding=tolerance is None)
         with stage(PARTITIONED), local.module.context, ir.Location.unknown():
-            if local.has_manual_code:
+            if local.has_manual_code and isinstance(backend, Plugin):
+                self._candidate = runtime.wrapped_on(backend, local, source, partitions)
+            elif local.has_manual_code:
                 self._candidate = runtime.through_xla(local, source, replicas, partitions)
             else:
                 self._candidate = runtime.as_written(modules, source, replicas, backend)
@@ -212,14 +241,14 @@ class _Trial:
     def special_rounds(self, plain: Round) -> list[Round]:
         if not any(port.dtype is not None and is_inexact(port.dtype) for port in self._arguments):
             return special_rounds(plain, finite=True, repeats=0)[:1]  # it may still compute a negative zero
-        rounds = special_rounds(plain, finite=self._settings.finite, repeats=self._repeats)
+        rounds = special_rounds(plain, finite=self.settings.finite, repeats=self._repeats)
         if all(lineage.loose_zeros for lineage in self._lineages):  # then no result is only moved
             return [kind for kind in rounds if kind.special is not Special.DENORMALS]
         return rounds
 
     def play(self, number: int, kind: Round) -> set[str]:
         """Runs one round, and names the results that differ but are too sensitive for that to mean anything."""
-        sampler = Sampler([self._settings.seed % 2**64, number], kind, self._extents)
+        sampler = Sampler([self.settings.seed % 2**64, number], kind, self._extents)
         values = [self._draw(sampler) for _ in range(self._replicas)]
         with self._stage(UNPARTITIONED):
             expected = self._reference.program.run(values, sampler)

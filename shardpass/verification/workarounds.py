@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import replace as changed
 from typing import Any
 
@@ -14,6 +15,7 @@ from shardpass.mlir.editing import Value, emit, replace
 from shardpass.placement.notation import sdy
 from shardpass.placement.notation.leaf import HloLeaf
 from shardpass.placement.sharding import Sharding
+from shardpass.target.capabilities import matches
 from shardpass.verification.decompositions import SYNCHRONOUS, spread
 from shardpass.verification.rewriting import Rewrite
 
@@ -21,16 +23,34 @@ _NEUTRAL = {"add": 0, "xor": 0, "multiply": 1} | dict.fromkeys(("maximum", "mini
 """None where a value may be used twice without harm."""
 
 
-def pending_ports(module: ir.Module, entry: ir.Operation) -> tuple[dict[int, HloLeaf], dict[int, HloLeaf]]:
-    """The shardings of the wrapped form's unreduced arguments and results, which XLA reports as copies."""
+def port_shardings(
+    module: ir.Module, entry: ir.Operation, wanted: Callable[[Sharding], object] = bool
+) -> tuple[dict[int, HloLeaf], dict[int, HloLeaf]]:
+    """Those of the wrapped form's arguments and results, by their numbers."""
     meshes, count = editing.declared_meshes(module), len(editing.body_of(entry).arguments)
-    pending = dict[int, HloLeaf](), dict[int, HloLeaf]()
+    found = dict[int, HloLeaf](), dict[int, HloLeaf]()
     with editing.ports(entry) as ports:
         for number, (_, attributes) in enumerate(ports):
             stated = attributes.get("sdy.sharding")
-            if stated is not None and (sharding := sdy.parse(str(stated), meshes)).unreduced:
-                pending[number >= count][number - count if number >= count else number] = HloLeaf.over_mesh(sharding)
-    return pending
+            if stated is not None and wanted(sharding := sdy.parse(str(stated), meshes)):
+                found[number >= count][number - count if number >= count else number] = HloLeaf.over_mesh(sharding)
+    return found
+
+
+def pending_ports(module: ir.Module, entry: ir.Operation) -> tuple[dict[int, HloLeaf], dict[int, HloLeaf]]:
+    """The unreduced ones, which XLA reports as copies."""
+    return port_shardings(module, entry, lambda sharding: sharding.unreduced)
+
+
+def without_identities(patterns: tuple[str, ...], kinds: Iterable[str]) -> Rewrite:
+    """Only the target's own back end knows the custom calls that it names so."""
+    named = [kind for kind in kinds if kind.startswith("@") and matches(kind[1:], patterns)]
+    return Rewrite("no calls of identities", named, _bypass_identity)
+
+
+def _bypass_identity(op: ir.Operation) -> None:
+    if [each.type for each in op.operands] == [each.type for each in op.results]:
+        _bypass(op)
 
 
 def hide_pending_sums(module: ir.Module, entry: ir.Operation) -> None:

@@ -14,8 +14,13 @@ import shardpass
 from fuzzing.case import Case, Port
 from fuzzing.tensors import ARGUMENT_BOUND, TOLERANCE
 from shardpass.errors import ShardpassError
+from shardpass.graph.attrs import Attrs
+from shardpass.graph.exchange import partners
+from shardpass.mlir.editing import operations
 from shardpass.mlir.worker import Worker, WorkerLostError
 from shardpass.placement.sharding import Sharding
+from shardpass.target.files import load
+from shardpass.target.wiring import Wiring
 from shardpass.verification.outcome import PARTITIONED, Settings, VerificationError
 from shardpass.verification.placement import Placement
 from shardpass.verification.samples import Array, Round
@@ -121,6 +126,8 @@ def compare(
 def _breach(case: Case, result: shardpass.Partitioned) -> str | None:
     if case.options.get("form") != "wrapped" and (left := re.search(r"sdy\.\w+|mhlo\.sharding|@Sharding", str(result))):
         return f"{left[0]} is left"
+    if case.options.get("form") != "wrapped" and (stray := _stray_collective(result, case.options.get("target"))):
+        return f"{stray} runs in groups that the target lacks"
     sides: list[tuple[str, Sequence[Port], Sequence[Sharding]]] = [
         ("argument", case.arguments, result.argument_shardings),
         ("result", case.results, result.result_shardings),
@@ -129,6 +136,16 @@ def _breach(case: Case, result: shardpass.Partitioned) -> str | None:
         for i, (port, chosen) in enumerate(zip(ports, shardings)):
             if fault := _port_breach(port, chosen, case.topology.device_count):
                 return f"{side} {i} {fault}"
+    return None
+
+
+def _stray_collective(result: shardpass.Partitioned, target: str | None) -> str | None:
+    wiring = load(target).capabilities.wiring if target else Wiring()
+    for op in operations(result.module.operation) if wiring.limits_groups else ():
+        if "replica_groups" in op.attributes:
+            groups = partners(Attrs(dict(op.attributes.items())))
+            if not wiring.joins(groups, result.num_partitions):
+                return str(op.name)
     return None
 
 

@@ -449,6 +449,64 @@ static void override(int slot, function* ours) {
   if (has(slot)) provide(slot, ours);
 }
 
+/* Finding files. A word that starts with ORIGIN names one from the wrapper's own folder. */
+
+#define ORIGIN "$ORIGIN/"
+
+static char* joined(const char* first, const char* second) {
+  char* text;
+  if (asprintf(&text, "%s/%s", first, second) < 0) needed(NULL);
+  return text;
+}
+
+/* Absolute, as the host may change its working folder before a child starts. */
+static const char* own_folder(void) {
+  static char* folder;
+  Dl_info self;
+  if (folder) return folder;
+  if (!dladdr(wrapped_plugin, &self)) return ".";
+  char* working = getcwd(NULL, 0);
+  folder = self.dli_fname[0] == '/' ? needed(strdup(self.dli_fname)) : joined(working ? working : ".", self.dli_fname);
+  *strrchr(folder, '/') = 0;
+  free(working);
+  return folder;
+}
+
+static const char* located(const char* word) {
+  return strncmp(word, ORIGIN, strlen(ORIGIN)) == 0 ? joined(own_folder(), word + strlen(ORIGIN)) : word;
+}
+
+/* A wheel's files lie under PREFIX/lib/pythonX.Y/site-packages, and its commands in PREFIX/bin, which need not be on
+ * PATH. A wrapper that lies elsewhere leaves the search to PATH. */
+static const char* installed(const char* command) {
+  char *folder = joined(own_folder(), ""), *packages = NULL, *found = NULL;
+  for (char* at = folder; (at = strstr(at, "-packages/")); at++) packages = at;
+  if (packages && !strchr(command, '/')) {
+    strcpy(packages, "-packages");
+    char* commands = joined(folder, "../../../bin");
+    found = joined(commands, command);
+    free(commands);
+  }
+  free(folder);
+  if (found && access(found, X_OK) == 0) return found;
+  free(found);
+  return command;
+}
+
+static shardpass_client* open_partitioner(void) {
+  size_t count = 0;
+  while (server_command[count]) count++;
+  const char** command = needed(calloc(count + 1, sizeof *command));
+  for (size_t i = 0; i < count; i++) command[i] = i ? located(server_command[i]) : installed(server_command[i]);
+  shardpass_client* client = needed(shardpass_open(command, 0));
+  for (size_t i = 0; i < count; i++) {
+    if (command[i] != server_command[i]) free((char*)command[i]);
+  }
+  free(command);
+  return client;
+}
+
+static const char* plugin_path;
 static char load_failure[1024];
 
 static void* refuse(void* args) { return (void)args, failure(FAILED_PRECONDITION, load_failure); }
@@ -456,7 +514,7 @@ static void* refuse(void* args) { return (void)args, failure(FAILED_PRECONDITION
 /* Hosts crash on a null table, so without a back end there is one whose every call says why. */
 static pjrt_api* refusing_table(const char* cause) {
   enum { MINOR = 81, SLOTS = 118 }; /* a version, and how many functions it has */
-  snprintf(load_failure, sizeof load_failure, "shardpass: cannot load the plugin %s: %s", wrapped_plugin, cause);
+  snprintf(load_failure, sizeof load_failure, "shardpass: cannot load the plugin %s: %s", plugin_path, cause);
   const size_t size = sizeof(pjrt_api) + SLOTS * sizeof(function*);
   pjrt_api* table = needed(calloc(1, size));
   table->head.struct_size = size, table->version.struct_size = sizeof(header) + 2 * sizeof(int), table->minor = MINOR;
@@ -466,7 +524,7 @@ static pjrt_api* refusing_table(const char* cause) {
 
 static const char* load_backend(void) {
   const pjrt_api* (*get_api)(void) = NULL;
-  void* library = dlopen(wrapped_plugin, RTLD_LAZY | RTLD_LOCAL);
+  void* library = dlopen(plugin_path = located(wrapped_plugin), RTLD_LAZY | RTLD_LOCAL);
   if (library) *(void**)&get_api = dlsym(library, "GetPjrtApi");
   if (!get_api) return dlerror();
   const pjrt_api* table = get_api();
@@ -483,7 +541,7 @@ static void make_table(void) {
   provide(ERROR_GET_CODE, error_code);
   provide(ERROR_FOR_EACH_PAYLOAD, error_payloads);
   if (!backend) return;
-  partitioner = needed(shardpass_open(server_command, 0));
+  partitioner = open_partitioner();
   snprintf(no_identity, sizeof no_identity, "shardpass, which does not start in process %ld at %lld", (long)getpid(),
            (long long)time(NULL));
   static partitioner_extension ours = {

@@ -90,21 +90,24 @@ class Crossing(NamedTuple):
     moves: tuple[tuple[int, int], ...] = ()
 
 
-def crossings(shardings: Sequence[Sharding], count: int) -> tuple[Mesh, dict[Sharding, Crossing]]:
-    """One mesh for all: one of their own if it can say each, otherwise the split into prime axes that says most.
+def crossings(
+    shardings: Sequence[Sharding], count: int, preferred: Mesh | None = None
+) -> tuple[Mesh, dict[Sharding, Crossing]]:
+    """One mesh for all: the `preferred` or their own if it says each, or else the split into primes that says most.
 
     Unreduced shardings come first, as Shardy cannot take a pending sum from one mesh to another.
     A value on one device counts as replicated.
     """
     spread = {each: each if each.mesh.axes else replace(each, mesh=Mesh()) for each in shardings}
-    given = list(dict.fromkeys(each.mesh for each in spread if each.mesh.size == count)) or [_unnamed([count])]
+    given = list(dict.fromkeys(each.mesh for each in spread if each.mesh.size == count)) or [unnamed([count])]
 
     def said(mesh: Mesh) -> tuple[int, int]:
         sayable = [sharding for sharding in spread.values() if fits(sharding, mesh)]
         return sum(bool(sharding.unreduced) for sharding in sayable), len(sayable)
 
-    primes = (_unnamed((p for _, size in each.axes for p in prime_factors(size)), each.device_ids) for each in given)
-    mesh = next((each for each in given if said(each)[1] == len(spread)), None) or max(primes, key=said)
+    primes = (unnamed((p for _, size in each.axes for p in prime_factors(size)), each.device_ids) for each in given)
+    whole = [preferred, *given] if preferred else given
+    mesh = next((each for each in whole if said(each)[1] == len(spread)), None) or max(primes, key=said)
     return mesh, {original: _crossing(sharding, mesh) for original, sharding in spread.items()}
 
 
@@ -140,10 +143,10 @@ def _divided(shardings: Iterable[Sharding], count: int, ids: tuple[int, ...]) ->
             if all(upper % lower == 0 for lower, upper in pairwise(sorted(wanted))):
                 cuts = wanted
     sizes = [upper // lower for lower, upper in pairwise(sorted(cuts))] or [1]
-    return _unnamed(sizes, line.device_ids)
+    return unnamed(sizes, line.device_ids)
 
 
-def _unnamed(sizes: Iterable[int], ids: tuple[int, ...] = ()) -> Mesh:
+def unnamed(sizes: Iterable[int], ids: tuple[int, ...] = ()) -> Mesh:
     return Mesh(tuple((f"{UNNAMED}{index}", size) for index, size in enumerate(sizes)), ids)
 
 

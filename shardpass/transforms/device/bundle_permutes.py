@@ -110,7 +110,11 @@ def _merged(batch: Sequence[Op], context: DeviceContext) -> list[Op] | None:
     """None if the permutes leave the groups of their axes, or the target takes no one collective over those."""
     axes = tuple(sorted({axis for op in batch for axis in _axes(op)}))
     grid, rows = axes[0].grid, count(axes)
-    if any(axis.grid is not grid for axis in axes) or len(context.target.spans(axes)) > 1:
+    if (
+        any(axis.grid is not grid for axis in axes)
+        or len(context.target.spans(axes)) > 1
+        or not context.target.is_wired(axes)
+    ):
         return None
     places = {device: (g, member) for g, group in enumerate(groups(axes)) for member, device in enumerate(group)}
     routes = []

@@ -138,9 +138,10 @@ def _own_entry(b: Builder, graph: Graph, has: Capabilities, ids: Indices, device
         groups = as_rows(np.moveaxis(devices, axis + 1, -1).reshape(-1, size).tolist())
         if size == 1:
             continue
-        if "all_to_all" in has.collectives and has.carrier(INDEX):
+        is_joined = has.wiring.joins(groups, graph.devices.size)  # what stands in for a collective needs the id itself
+        if is_joined and "all_to_all" in has.collectives and has.carrier(INDEX):
             table = b.slice(emitter.run(Exchange("all_to_all", groups, axis, axis), table), {axis: range(1)})
-        elif "reduce_scatter" in has.reducing(INDEX.element, "add").collectives:
+        elif is_joined and "reduce_scatter" in has.reducing(INDEX.element, "add").collectives:
             table = b.binary("divide", emitter.run(Exchange("reduce_scatter", groups, axis, None, "add"), table), size)
         else:
             message = "a device needs its id here, and the target has no partition_id, all_to_all or reduce_scatter"

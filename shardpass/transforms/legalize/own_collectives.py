@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from shardpass.analysis.constants import combiner_of
 from shardpass.errors import ShardpassError
@@ -30,13 +31,21 @@ def fitted(context: DeviceContext, b: Builder, op: Op) -> Sequence[Value] | None
     reduction = None if body is None else combiner_of(body) or ""
     spans = _spans(context, op)
     native = kind in has.collectives and has.carrier(op.result.type, reduction) is op.result.type
-    if len(spans) <= 1 and (not has.limits_collectives or (native and len(op.operands) == 1)):
+    if len(spans) <= 1 and not has.limits_collectives:
+        return None
+    if len(spans) <= 1 and native and len(op.operands) == 1 and not has.wiring.limits_groups:
         return None
     exchange = Exchange.of(kind, op.attrs, reduction, devices.replicas, devices.size)
+    is_joined = kind == "collective_permute" or has.wiring.joins(exchange.groups, devices.size)
+    if is_joined and not context.target.per_axis_collectives:
+        spans = []
+    if len(spans) <= 1 and native and len(op.operands) == 1 and is_joined:
+        return None
     values = [b.convert(value, result.type.element) for value, result in zip(op.operands, op.results)]
     try:
         if len(spans) > 1:
-            return [_axis_by_axis(context, b, exchange, spans, value) for value in values]
+            with suppress(*[] if context.target.per_axis_collectives else [LackingError]):  # any groups take permutes
+                return [_axis_by_axis(context, b, exchange, spans, value) for value in values]
         return [Substitutes(b, devices, has).run(exchange, value, body) for value in values]
     except LackingError as lacking:
         raise ShardpassError(f"{op.title} cannot be expressed: the target has no {lacking.message}") from None
@@ -44,7 +53,7 @@ def fitted(context: DeviceContext, b: Builder, op: Op) -> Sequence[Value] | None
 
 def _spans(context: DeviceContext, op: Op) -> list[Axes]:
     """On the first mesh, unless the op must be cut there and crosses less of another, for which it was then written."""
-    if op.traffic or not context.target.per_axis_collectives:
+    if op.traffic or not context.target.cuts_collectives:
         return []
     crossed = [crossed_axes(op, grid) for grid in context.devices.grids]
     spans = context.target.spans(crossed[0])

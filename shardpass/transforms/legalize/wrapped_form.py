@@ -8,6 +8,7 @@ func @main(%x: 512x512) { sdy.manual_computation(%x) (%tile: 256x256) { ... } }
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -17,22 +18,31 @@ from shardpass.errors import ShardpassError
 from shardpass.frontend.ports import Port, Ports, padded_shape, without_ports
 from shardpass.graph.attrs import Attrs, i64, i64_matrix, quoted
 from shardpass.graph.builder import Builder
+from shardpass.graph.cloning import clone
+from shardpass.graph.editing import bypass
 from shardpass.graph.module import Graph, write
-from shardpass.graph.ops import Block, Function, Op, Value
+from shardpass.graph.ops import MARKS, Block, Function, Op, Value, walk
 from shardpass.graph.writer import CHANNEL
 from shardpass.mlir import editing
 from shardpass.mlir.locations import position_of
 from shardpass.placement.notation import sdy
-from shardpass.placement.notation.meshes import Crossing, crossings
+from shardpass.placement.notation.meshes import Crossing, crossings, on_mesh, unnamed, uses_whole_axes
 from shardpass.placement.sharding import DimSharding, Mesh, Sharding
 
 
-def wrapped(graph: Graph, ports: Sequence[Ports]) -> ir.Module:
+def wrapped(graph: Graph, ports: Sequence[Ports], shape: Sequence[int] = (), any_signature: bool = False) -> ir.Module:
+    """On a physical mesh of this `shape`, if that can say the ports.
+
+    With `any_signature` it always can: a port that does not fit becomes all devices' tiles, end to end.
+    """
     graph = without_ports(graph)
     if graph.devices.size == 1:
         return write(graph)
-    wrapper, functions = _Wrapper(graph), []
+    physical = unnamed(shape) if shape else None
+    wrapper, functions = _Wrapper(graph, physical), []
     for function, own in zip(graph.functions, ports):
+        if physical and any_signature:
+            own = Ports(*(tuple(_as_tiles(_closed(port), physical) for port in side) for side in own))
         try:
             functions.append(wrapper.function(function, own))
         except ShardpassError as error:
@@ -42,8 +52,8 @@ def wrapped(graph: Graph, ports: Sequence[Ports]) -> ir.Module:
 
 
 class _Wrapper:
-    def __init__(self, graph: Graph) -> None:
-        self._devices = graph.devices
+    def __init__(self, graph: Graph, physical: Mesh | None) -> None:
+        self._devices, self._physical = graph.devices, physical
         taken = {editing.name_of(op) for op in editing.ops_of(graph.source.body) if op.name != "sdy.mesh"}
         names = itertools.chain(["mesh"], (f"mesh_{index}" for index in itertools.count()))
         self._names = (name for name in names if name not in taken)
@@ -52,8 +62,11 @@ class _Wrapper:
 
     def function(self, local: Function, ports: Ports) -> Function:
         arguments, results = ([_closed(port) for port in side] for side in ports)
-        mesh, self._crossings = crossings([port.sharding for port in arguments + results], self._devices.size)
+        mesh, self._crossings = crossings(
+            [port.sharding for port in arguments + results], self._devices.size, self._physical
+        )
         self._check(local, arguments + results)
+        local, marks = _without_marks(local)
         before, after, outside = Builder(), Builder(), Builder()
         inputs = {tile: Value(port.type) for tile, port in zip(local.body.arguments, arguments)}
         # XLA rejects a manual computation that reads only tensors without elements, so those are made inside it.
@@ -66,8 +79,13 @@ class _Wrapper:
         tiles = [*(self._leave(after, tile, port) for tile, port in zip(local.body.results, results)), *pending]
         body = Block(entering, [*before.ops, *local.body.ops, *after.ops], tiles, "sdy.return")
 
+        marked = dict(inputs)
+        for mark in marks:
+            tile, port = local.body.arguments[number := mark.by_name[MARKS]], arguments[number]
+            attrs = mark.replace(**{"sdy.sharding": self._boundary([port])})
+            (marked[tile],) = outside.emit("stablehlo.custom_call", [marked[tile]], [marked[tile].type], attrs)
         # Manual axes must divide a dimension. Padding to whole tiles moves no element to another device.
-        operands = [outside.pad(inputs[tile], _padding(port)) for tile, port in passed.items()]
+        operands = [outside.pad(marked[tile], _padding(port)) for tile, port in passed.items()]
         types = [
             t.type.with_shape(padded_shape(t.shape, p.sharding)) if t.shape else t.type for t, p in zip(tiles, leaving)
         ]
@@ -142,10 +160,35 @@ class _Wrapper:
         return sharding, self.meshes[sharding.mesh]
 
 
+def _without_marks(local: Function) -> tuple[Function, list[Attrs]]:
+    """An identity that marks an argument is read by a front end which knows nothing of manual computations."""
+    if not any(MARKS in op.attrs for op in walk(local.body)):
+        return local, []
+    calls = dict.fromkeys(op for op in walk(body := clone(local.body)) if MARKS in op.attrs)
+    bypass(body, calls)
+    marks = dict.fromkeys(op.attrs.without("operand_layouts", "result_layouts") for op in calls)
+    return replace(local, body=body), list(marks)
+
+
 def _closed(port: Port) -> Port:
     """With a sharding that says only where the data lies, and has the tensor's dimensions even on one device."""
     dims = tuple(DimSharding(dim.axes) for dim in port.sharding.dims) or (DimSharding(),) * port.type.rank
     return Port(port.type, replace(port.sharding, dims=dims, replicated=(), manual=()))
+
+
+def _as_tiles(port: Port, mesh: Mesh) -> Port:
+    """A port with the same tiles, which splits evenly over whole axes of the mesh, in their order."""
+    sharding, tiles = port.sharding, [dim.tiles for dim in port.sharding.dims]
+    if math.prod(tiles) == 1 and not sharding.unreduced:
+        return Port(port.type, Sharding(mesh, (DimSharding(),) * port.type.rank))
+    tile = [-(-size // count) for size, count in zip(port.type.shape, tiles)]
+    said = on_mesh(sharding, mesh)
+    if not (said and uses_whole_axes(said) and all(dim.axes == mesh.in_order(dim.axes) for dim in said.dims)):
+        if not tile:
+            raise ShardpassError("the wrapped form cannot pass this unreduced scalar on the target's mesh")
+        every = DimSharding(tuple(mesh.axis(name) for name, size in mesh.axes if size > 1))
+        said = Sharding(mesh, (every, *(DimSharding() for _ in tile[1:])))
+    return Port(port.type.with_shape(padded_shape(tile, said)), said)
 
 
 def _making_empty(tile: Value) -> list[Op]:

@@ -26,13 +26,15 @@ Held = dict[Carried, Value]  # one device's own value for some of those that the
 
 def split_loops(body: Block, solution: Solution) -> Edits:
     proposal: Edits = {}
+    may_add_loop = solution.context.target.capabilities.may_add("while")  # state is handed on in one
     for block in blocks_of(body):
         loops = [loop for op in block.ops if (loop := SteppingLoop.of(op, solution))]
         # A backward pass reads what the forward one stacked, and propagation does not carry a split that far.
         axes_by_trips = {loop.trips: axes for loop in loops if (axes := loop.split_axes())}
         builds = {}
         for loop in loops:
-            if roles := loop.roles(loop.split_axes() or axes_by_trips.get(loop.trips, ())):
+            roles = loop.roles(loop.split_axes() or axes_by_trips.get(loop.trips, ()))
+            if roles and (may_add_loop or not roles.states):
                 builds[loop.op] = _Splitter(loop, roles).build
         if builds:
             proposal[block] = replacing(block, builds)

@@ -88,9 +88,18 @@ def call(b: Builder) -> list[Tensor]:
     name, text = body.function([slot], [result])
     b.draft.functions.append(text)
     operands = [x, b.fit(b.fresh(x.shape, x.element), slot)] if b.chance(0.5) else [x]
-    if b.chance(0.2):
-        return b.emit("composite", [x], [result], f'name = "fuzz.part", decomposition = {name}')
     return [b.emit("func.call", [each], [result], f"callee = {name}")[0] for each in operands]
+
+
+def composite(b: Builder) -> list[Tensor]:
+    """Some targets keep it as one op."""
+    operands = [b.pick(empty=True) for _ in range(b.rng.choice([1, 1, 2]))]
+    slots = [_slot(b, each) for each in operands]
+    body = b.nested(slots, isolated=True)
+    results = [grown(b, body) for _ in range(b.rng.choice([1, 1, 2]))]
+    name, text = body.function(slots, results)
+    b.draft.functions.append(text)
+    return b.emit("composite", operands, results, f'name = "fuzz.part", decomposition = {name}')
 
 
 def tuple_(b: Builder) -> list[Tensor]:
@@ -108,4 +117,4 @@ def barrier(b: Builder) -> list[Tensor]:
     return b.emit("optimization_barrier", operands, operands)
 
 
-FAMILIES: list[Family] = [while_, scan, branch, call, tuple_, barrier]
+FAMILIES: list[Family] = [while_, scan, branch, call, composite, tuple_, barrier]

@@ -1,4 +1,4 @@
-"""XLA's CPU back end, through jaxlib's private client. Only for the child process."""
+"""XLA's CPU back end and PJRT plugins, through jaxlib's private clients. Only for the child process."""
 
 from __future__ import annotations
 
@@ -12,29 +12,34 @@ from jax.core import ShapedArray
 from jaxlib.mlir import ir
 
 from shardpass.mlir.source import bytecode_of
+from shardpass.verification.back_ends import Plugin
 from shardpass.verification.samples import Array
 
 _xla: Any = importlib.import_module("jaxlib.xla_client")
 _native: Any = importlib.import_module("jaxlib._jax")
 
-CpuError: type[Exception] = _native.JaxRuntimeError
+ClientError: type[Exception] = _native.JaxRuntimeError
 
 
 class Executable:
     """A module compiled for `replicas * partitions` devices, replicas major. XLA partitions it only if asked to."""
 
-    def __init__(self, module: ir.Module, replicas: int, partitions: int, *, partition: bool) -> None:
+    def __init__(
+        self, module: ir.Module, replicas: int, partitions: int, *, partition: bool, plugin: Plugin | None = None
+    ) -> None:
+        count = replicas * partitions
+        client = _plugin_client(plugin) if plugin else _client(max(16, count))
+        self._devices = client.local_devices()[:count]
         options = _xla.CompileOptions()
         options.num_replicas, options.num_partitions = replicas, partitions
-        options.device_assignment = _xla.DeviceAssignment.create(np.arange(replicas * partitions).reshape(replicas, -1))
-        options.env_option_overrides = _quick_compilation()
+        ids = np.array([device.id for device in self._devices])
+        options.device_assignment = _xla.DeviceAssignment.create(ids.reshape(replicas, -1))
+        options.env_option_overrides = [] if plugin else _quick_compilation()
         build = options.executable_build_options
         build.use_spmd_partitioning = partitions > 1
         build.use_shardy_partitioner = partition
         if not partition:
             build.debug_options.xla_disable_hlo_passes = "spmd-partitioning,sharding-propagation"
-        client = _client(max(16, replicas * partitions))
-        self._devices = client.devices()[: replicas * partitions]
         self._loaded = client.compile_and_load(bytecode_of(module), self._devices, options)
 
     def shardings(self) -> tuple[list[bytes], ...]:
@@ -60,6 +65,18 @@ def _client(devices: int) -> Any:
     return _xla.make_cpu_client(num_devices=devices)
 
 
+def device_count(plugin: Plugin) -> int:
+    return len(_plugin_client(plugin).local_devices())
+
+
+@functools.cache
+def _plugin_client(plugin: Plugin) -> Any:
+    name = f"verified_{_plugin_client.cache_info().misses}"
+    _xla.load_pjrt_plugin_dynamically(name, plugin.path)
+    _xla.initialize_pjrt_plugin(name)
+    return _xla.make_c_api_client(name, dict(plugin.options))
+
+
 @functools.cache
 def _quick_compilation() -> list[tuple[str, object]]:
     options: list[tuple[str, object]] = [
@@ -80,7 +97,7 @@ def _is_known(option: tuple[str, object]) -> bool:
     probe.env_option_overrides = [option]
     try:
         _client(16).compile_and_load("func.func @main() { return }", _client(16).devices()[:1], probe)
-    except CpuError:
+    except ClientError:
         return False
     return True
 
