@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from jaxlib.mlir import ir
 
+from shardpass.errors import Remark
+from shardpass.mlir.editing import declared_meshes
+from shardpass.mlir.locations import position_of
 from shardpass.pipeline import Pass
+from shardpass.placement.notation.meshes import unnamed
 from shardpass.stages import PerDevice
 from shardpass.transforms.legalize.wrapped_form import wrapped
 from shardpass.tune.evaluation import Context
@@ -21,6 +26,17 @@ class ToWrappedForm(Pass, name="to-wrapped-form"):
     """
 
     any_signature: bool = False
+
+    def run(self, program: Any) -> None:
+        program.apply(self)
+        wiring = program.target.capabilities.wiring
+        meshes = [mesh for mesh in declared_meshes(program.stage).values() if mesh.axes] if wiring.mesh else []
+        if any(mesh != unnamed(wiring.shape(mesh.size)) for mesh in meshes):
+            message = (
+                "the shardings of the signature do not fit the target's mesh, so the module declares another. "
+                "A plugin gets one that fits; elsewhere, give --to-wrapped-form=any-signature and pass the tiles"
+            )
+            program.remarks.append(Remark(message, position_of(program.stage.operation.location), 0, "warning"))
 
     def apply(self, program: PerDevice, context: Context) -> ir.Module:
         wiring = context.target.capabilities.wiring

@@ -177,7 +177,7 @@ def test_a_chlo_composite_is_split_as_its_op_and_stays_a_composite(name):
     direct = shardpass.partition(text)
     sent = shardpass.partition(_jax.mlir.serialize_portable_artifact(text, "1.13.3", True))
     assert sent.costs.bytes == direct.costs.bytes
-    assert re.findall(r'[ "]chlo\.\w+', str(sent)) == [f'"chlo.{name}']
+    assert re.findall(r'[ "]chlo\.\w+', str(sent)) == [f'"chlo.{name}'] * (3 if name == "top_k" else 1)  # in rounds
     assert ('tag = "t"' in str(sent)) == (name == "erf")
     if name != "ragged_dot":  # for which the CPU has no kernel
         shardpass.verify(text, sent)

@@ -5,7 +5,7 @@
 // CHECK: chlo.top_k({{.*}}, k = 3{{.*}}) : tensor<2x128xf32>
 // CHECK: stablehlo.all_gather{{.*}}(tensor<2x3xf32>) -> tensor<2x12xf32>
 // CHECK: stablehlo.all_gather{{.*}}(tensor<2x3xui16>) -> tensor<2x12xui16>
-// CHECK: stablehlo.sort
+// CHECK: chlo.top_k({{.*}}, k = 3{{.*}}) : tensor<2x12xf32>
 module @jit_topk_sharded_vocab attributes {mhlo.num_partitions = 8 : i32, mhlo.num_replicas = 1 : i32} {
   sdy.mesh @mesh = <["x"=2, "y"=4]> {stablehlo.mesh = {axes = [{name = "x", size = 2 : i64}, {name = "y", size = 4 : i64}]}}
   func.func public @main(%arg0: tensor<4x512xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"x"}, {"y"}]>}) -> (tensor<4x3xf32> {jax.result_info = "result[0]", sdy.sharding = #sdy.sharding<@mesh, [{"x"}, {}]>}, tensor<4x3xi32> {jax.result_info = "result[1]", sdy.sharding = #sdy.sharding<@mesh, [{"x"}, {}]>}) {

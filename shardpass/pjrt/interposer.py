@@ -98,7 +98,7 @@ def register(
         )
     if jax_compat.has_backend(name):
         raise ShardpassError(f"JAX already has a back end named {name!r}; choose another name")
-    table = Table(c_api if library_path is None else os.fspath(library_path))
+    table = Table(c_api if library_path is None else library_path)
     _Interposer(table, partition_options, program_format)
     jax_compat.record_sharding_inspections(inspection.callbacks)
     given = {"options": options, "priority": priority, "factory": factory, "make_topology": make_topology}

@@ -26,7 +26,7 @@ class Table:
 
     def __init__(self, plugin: object) -> None:
         """Of the path of a library, or the capsule of a table."""
-        native = _load(plugin) if isinstance(plugin, str) else _in_capsule(plugin)
+        native = _load(os.fspath(plugin)) if isinstance(plugin, str | os.PathLike) else _in_capsule(plugin)
         self._memory = abi.copy_of(native)
         self._api = abi.Api.from_buffer(self._memory)
         if self._api.major_version != 0:

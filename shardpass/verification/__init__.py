@@ -73,6 +73,8 @@ def verify_with_warnings(
     chosen = None if backend is None else back_end_of(backend, plugin_options)
     if isinstance(partitioned, list) and not partitioned:
         raise ShardpassError("the list of per-device modules is empty")
+    if isinstance(chosen, Plugin):  # it may read variables that were set since the child started
+        _worker.stop()
     _worker.start()
     from shardpass.mlir import editing
     from shardpass.mlir.source import Trusted, bytecode_of, name_of, read

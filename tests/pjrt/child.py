@@ -23,6 +23,7 @@ from jax_programs import PROGRAMS, X, check, on
 import shardpass.pjrt
 from shardpass.mlir.source import read
 from shardpass.pjrt import hosted, step
+from shardpass.pjrt.table import Table
 
 DEVICES = {"cpu_device_count": 4}
 
@@ -168,6 +169,27 @@ def wrapped(library, scratch):
     return few("jit_without_out_shardings", "uncommitted_inputs", "transposed_mesh", "shard_map")
 
 
+def fixed_mesh(library, scratch):
+    """Through `c_api`, for a mesh on which few of the programs' shardings can be said. All is dumped."""
+    Path(target := f"{scratch}/line.toml").write_text('version = 1\nextends = "tenstorrent"\nbackend.mesh = [1, 4]')
+    os.environ["SHARDPASS_DUMP"] = f"{scratch}/dump"
+    shardpass.pjrt.register("test", c_api=Table(library).capsule(), options=DEVICES, priority=500, target=target)
+    jax.config.update("jax_platforms", "test")
+
+    def dumps():
+        (folder,) = Path(scratch, "dump").glob("*-jit_sinh")
+        assert "tensor<16x8xf32>" in str(read(folder / "input.mlir"))
+        assert re.findall(r"sdy.mesh .*?<(.*?)>", (folder / "output.mlir").read_text()) == [
+            '["_axis_0"=1, "_axis_1"=4]'
+        ]
+        assert (folder / "explanation.txt").read_text()
+        assert "child.py" in next(Path(scratch, "dump").glob("*/error.txt")).read_text()
+
+    chosen = few("eager_ops", "jit_without_out_shardings", "transposed_mesh", "subset_of_devices", "shard_map")
+    chosen["tiles"] = lambda: check(jnp.sinh(jax.device_put(X / 99, on("x", "y"))), np.sinh(X / 99), on("x", "y"))
+    return {**chosen, "error_reaches_jax": error_reaches_jax, "dumps": dumps}
+
+
 def c_plugin(library, scratch):
     import c_plugin
 
@@ -254,10 +276,18 @@ def context(scratch):
         "library_calls": library_calls,
         "inspection": inspection,
     }
+
+    def a_hit_is_not_partitioned_again():
+        calls, original = [], hosted.partition_for
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(hosted, "partition_for", lambda *args, **kwargs: calls.append(1) or original(*args, **kwargs))
+            assert (inside(cache_hits)(f"{scratch}/once"), len(calls)) == (1, 1)
+
     return {
         **{name: inside(function) for name, function in checks.items()},
         "caches_are_apart": caches_are_apart,
         "cache_hits": lambda: [cache_hits(scratch), inside(cache_hits)(scratch)],
+        "a_hit_is_not_partitioned_again": a_hit_is_not_partitioned_again,
     }
 
 

@@ -51,8 +51,10 @@ def test_only_what_is_too_new_is_expanded(source, version, word, kept):
     module = written(source, version)
     assert (word in str(module)) == kept
     assert not re.search(r"[ #](chlo|shape|sdy)\.", str(module))
-    stated = '["{devices=[2,1,2]<=[4] last_tile_dim_replicate}"]'  # an artifact cannot carry these
-    module.operation.attributes["mhlo.spmd_parameters_shardings"] = ir.Attribute.parse(stated, module.context)
+    whole = shardpass.partition(source).module.operation
+    for key in ("mhlo.spmd_parameters_shardings", "mhlo.spmd_output_sharding"):  # an artifact cannot carry these
+        assert key not in module.operation.attributes
+        module.operation.attributes[key] = ir.Attribute.parse(str(whole.attributes[key]), module.context)
     shardpass.verify(source, module)
 
 

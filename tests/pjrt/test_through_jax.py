@@ -132,3 +132,7 @@ def write_checkpoints(directory):
         tensors = {name: random.normal(size=shape).astype(np.float16) for name, shape in shapes[kind].items()}
         save_file(tensors, folder / "model.safetensors")
         tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def test_a_back_end_with_a_fixed_mesh_gives_jax_the_shardings_that_it_asked_for(children, cpu_plugin, tmp_path):
+    assert_all_pass(children.run("child.py", "fixed_mesh", cpu_plugin, tmp_path))

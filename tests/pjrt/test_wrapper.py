@@ -3,8 +3,10 @@
 import ctypes
 import itertools
 import os
+import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -195,3 +197,21 @@ def test_the_compiler_may_be_blank_or_have_spaces_and_arguments(idle, tmp_path, 
     (tmp_path / "my cc").chmod(0o755)
     monkeypatch.setenv("CC", stated.format(folder=tmp_path))
     assert b"GetPjrtApi" in wrapping.build(idle, ["serve"], None)
+
+
+def test_a_relocatable_wrapper_works_from_another_folder_with_its_target_and_extension(idle, tmp_path, monkeypatch):
+    (built := tmp_path / "built").mkdir()
+    shutil.copy(idle, built / "backend.so")
+    (built / "mine.toml").write_text('version = 1\nbackend.form = "replica"')
+    (built / "rules.py").write_text("import pathlib\npathlib.Path(__file__).with_name('loaded').touch()")
+    flags = ["--relocatable", "--target", "mine.toml", "--load", "rules.py"]
+    assert run_wrap("backend.so", "wrapper.so", *flags, folder=built).returncode == 0
+    (built / "loaded").unlink()
+    moved = built.rename(tmp_path / "moved")
+    assert not any(os.fsencode(path) in (moved / "wrapper.so").read_bytes() for path in (tmp_path, sys.prefix))
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"))
+    monkeypatch.setenv("SHARDPASS_DUMP", str(tmp_path / "dump"))
+    host = WrapperHost(moved / "backend.so", moved / "wrapper.so")
+    assert host.stub(host.executable(host.compile())) == STUB
+    assert (moved / "loaded").exists()
+    assert "mhlo.num_replicas = 4" in next(tmp_path.glob("dump/0000-*/output.mlir")).read_text()

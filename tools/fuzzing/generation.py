@@ -14,6 +14,8 @@ from fuzzing.builder import Builder, Draft
 from fuzzing.case import NAME, Case, Port, Step
 from fuzzing.families import FAMILIES
 from fuzzing.tensors import UnfitError
+from shardpass.target.capabilities import EVERYTHING
+from shardpass.target.files import load
 
 _COMMON = ("elementwise", "reshape", "slice", "reduce", "dot", "gather", "scatter", "convolution", "manual")
 _SLOW_TO_COMPILE = ("random_bits", "cholesky", "triangular_solve", "ill_conditioned")
@@ -31,7 +33,7 @@ def generate(seed: int, families: Sequence[str] = ()) -> Case:
 def aimed(case: Case, target: str) -> Case:
     """The case, optimised for one of the `MACHINES`, a built-in target or a file."""
     options = {name: value for name, value in case.options.items() if name != "optimize"}
-    return replace(case, options=options | {"target": MACHINES.get(target, target)})
+    return replace(case, options=_possible(options | {"target": MACHINES.get(target, target)}))
 
 
 def planned(case: Case) -> Case:
@@ -51,9 +53,17 @@ def fitted(case: Case, backend: str, specialize: bool = False) -> Case:
     options = case.options | ({"device": 0} if specialize else {})
     if backend == "iree":
         options["target"] = "iree"
-    if options.get("form") == "wrapped" and (backend != "xla" or options.get("target") in ("minimal", "iree")):
-        del options["form"]  # it adds collectives of its own, and only XLA runs it
-    return replace(case, options=options)
+    return replace(case, options=_possible(options, backend))
+
+
+def _possible(options: dict[str, Any], backend: str = "xla") -> dict[str, Any]:
+    """Only XLA runs the wrapped form, which adds permutes of its own. Pairs cannot count an odd number of devices."""
+    has = load(options["target"]).capabilities if "target" in options else EVERYTHING
+    if options.get("form") == "wrapped" and (backend != "xla" or "collective_permute" not in has.collectives):
+        del options["form"]
+    if has.wiring.group_sizes:
+        options.pop("partition_id", None)
+    return options
 
 
 def _attempt(seed: int, rng: random.Random, families: Sequence[str]) -> Case:
@@ -111,4 +121,4 @@ def _options(rng: random.Random) -> dict[str, Any]:
     options = {name: value for chance, name, value in unusual if rng.random() < chance}
     if rng.random() < (0.1 if "optimize" in options else 0.5):  # most of what a target does is optimisation
         options["target"] = rng.choice(list(MACHINES.values()))
-    return options
+    return _possible(options)

@@ -164,7 +164,8 @@ def _without_marks(local: Function) -> tuple[Function, list[Attrs]]:
     """An identity that marks an argument is read by a front end which knows nothing of manual computations."""
     if not any(MARKS in op.attrs for op in walk(local.body)):
         return local, []
-    calls = dict.fromkeys(op for op in walk(body := clone(local.body)) if MARKS in op.attrs)
+    body = clone(local.body)
+    calls = dict.fromkeys(op for op in walk(body) if MARKS in op.attrs)
     bypass(body, calls)
     marks = dict.fromkeys(op.attrs.without("operand_layouts", "result_layouts") for op in calls)
     return replace(local, body=body), list(marks)

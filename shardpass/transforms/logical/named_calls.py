@@ -7,6 +7,8 @@ from shardpass.graph.module import Graph
 from shardpass.graph.ops import ACTS_AS, MARKS, Block, ConstraintOp, Op, is_effect, walk
 from shardpass.target.capabilities import Capabilities, matches
 
+_RESHAPES = ("stablehlo.reshape", "stablehlo.broadcast_in_dim")
+
 
 def mark_named_calls(graph: Graph, has: Capabilities) -> None:
     named = {"identity": has.identity_calls, "pointwise": has.pointwise_calls}
@@ -25,8 +27,6 @@ def _argument_of(call: Op, body: Block) -> int | None:
     if len(call.operands) != 1 or [call.operands[0].type] != [each.type for each in call.results] or is_effect(call):
         return None
     value = call.operands[0]
-    while (
-        value.op and value.op.operands and (value.op.name == "stablehlo.reshape" or isinstance(value.op, ConstraintOp))
-    ):
+    while value.op and value.op.operands and (value.op.name in _RESHAPES or isinstance(value.op, ConstraintOp)):
         value = value.op.operands[0]
     return body.arguments.index(value) if value in body.arguments else None
