@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from shardpass.errors import Position, Remark, ShardpassError
     from shardpass.measuring import measure
     from shardpass.pipeline import Pass
-    from shardpass.planning import ShardingPlan, plan
+    from shardpass.planning import ShardingPlan, analyze, plan
     from shardpass.rules.registration import DeviceCall, Tile, register_custom_call
     from shardpass.target.target import Link
     from shardpass.verification import VerificationError, verify
@@ -28,6 +28,7 @@ __all__ = [
     "ShardpassError",
     "Tile",
     "VerificationError",
+    "analyze",
     "measure",
     "partition",
     "plan",
@@ -48,6 +49,7 @@ _HOMES = {
     "ShardpassError": "errors",
     "Tile": "rules.registration",
     "VerificationError": "verification",
+    "analyze": "planning",
     "measure": "measuring",
     "partition": "api",
     "plan": "planning",

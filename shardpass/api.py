@@ -103,14 +103,15 @@ class Partitioned:
                 self._estimate = estimate_of(self._local.simulation(self._program.target))
         return self._estimate
 
-    def explain(self, *, advise: bool = False) -> Explanation:
-        """Why each collective is there and what it costs: as values, text, JSON or a page.
+    def explain(self, *, advise: bool = False, tokens: int | None = None) -> Explanation:
+        """Where the time goes, and why each collective is there: as values, text, JSON or a page.
 
         With `advise`, it also searches for better shardings, which takes seconds and needs a target with speeds.
+        With the count of `tokens` in one step, it gives their rate.
         """
         from shardpass.explain import Explanation  # slow to import, and seldom wanted
 
-        return Explanation(self._program, advise)
+        return Explanation(self._program, advise, tokens)
 
 
 def partition(source: ModuleSource | Lowered, *, filename: str | None = None, **options: Any) -> Partitioned:

@@ -91,6 +91,12 @@ class Options:
         "--auto",
         "Choose the mesh, and every sharding that the module leaves open, for the shortest step on the target.",
     )
+    ignore_annotations: bool = _option(
+        False,
+        PARTITIONING,
+        "--ignore-annotations",
+        "Drop the module's shardings and constraints, so that `--auto` plans afresh, over all meshes.",
+    )
     optimize: int = _option(
         1,
         PARTITIONING,
@@ -128,11 +134,26 @@ class Options:
         "Each device draws only its own tile of an `rng_bit_generator`. The bits then depend on the layout.",
         any_pipeline=True,
     )
+    recompute: bool = _option(
+        True, PARTITIONING, "--no-recompute", "Values may be computed again in place of being kept, to fit in memory."
+    )
+    microbatch: bool = _option(
+        True,
+        PARTITIONING,
+        "--no-microbatch",
+        "A step may run in microbatches, to fit in memory. It needs `reassociate`.",
+    )
+    offload: bool = _option(
+        True,
+        PARTITIONING,
+        "--no-offload",
+        "Values may wait in the host's memory, if nothing else makes the step fit and the target states a link to it.",
+    )
     memory_budget: int | None = _option(
         None,
         PARTITIONING,
         "--memory-budget SIZE",
-        "The bytes that one device may hold. If the estimated peak is higher, a warning gives it.",
+        "The bytes that one device may hold, such as `60GB`. If the step cannot be made to fit, a warning says so.",
         syntax.parse_bytes,
         least=0,
         any_pipeline=True,
@@ -229,6 +250,11 @@ class Options:
             object.__setattr__(self, "form", "partition" if self.target is None else self.make_target().form)
         for name, declared in DECLARATIONS.items():
             value, least = getattr(self, name), declared.least
+            if isinstance(value, str) and declared.parse is syntax.parse_bytes:
+                try:
+                    object.__setattr__(self, name, value := syntax.parse_bytes(value))
+                except ValueError as failure:
+                    raise ShardpassError(f"{name}: {failure}") from None
             if declared.choices and value not in declared.choices:
                 *others, last = map(str, declared.choices)
                 raise ShardpassError(f"{name} is one of {', '.join(others)} or {last}, not {value!r}")
@@ -280,6 +306,9 @@ class Options:
             "open_arguments": _flags(self.open_arguments),
             "open_results": _flags(self.open_results),
             "thorough": self.optimize > 1,
+            "recompute": self.recompute,
+            "microbatch": self.microbatch,
+            "offload": self.offload,
             "fail": self.fail_over_budget,
             "device": self.device,
         }

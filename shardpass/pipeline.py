@@ -54,12 +54,17 @@ def _timed(options: Options, target: Target) -> bool:
     return options.optimize > 0 and target.machine is not None
 
 
+def _limited(options: Options, target: Target) -> bool:
+    return options.memory_budget is not None or target.machine is not None
+
+
 PIPELINE = (
     Row(Phase.COMPLETE, "refine-shapes", lambda o, t: o.argument_shapes is not None, "shapes"),
+    Row(Phase.COMPLETE, "ignore-annotations", lambda o, t: o.ignore_annotations),
     Row(Phase.COMPLETE, "shard-arguments", lambda o, t: o.mesh is not None, "mesh specs"),
     Row(Phase.ANNOTATE, "import-shardings", fields="num_partitions recount open_arguments open_results"),
     Row(Phase.ANNOTATE, "simplify"),
-    Row(Phase.ANNOTATE, "auto-shard", lambda o, t: o.auto),
+    Row(Phase.ANNOTATE, "auto-shard", lambda o, t: o.auto, "recompute microbatch offload keep_signature"),
     Row(Phase.ANNOTATE, "place-axes", lambda o, t: o.optimize and not o.auto and t.capabilities.wiring.limits_groups),
     Row(Phase.PROPAGATE, "spread-shardings"),
     Row(Phase.PROPAGATE, "unfold-reshapes"),
@@ -77,7 +82,13 @@ PIPELINE = (
     Row(Phase.OVERLAP, "rotate-loops", _timed),
     Row(Phase.OVERLAP, "schedule", _timed),
     Row(Phase.OVERLAP, "anchor-collectives", _optimizing),
-    Row(Phase.CHECK, "check-memory", lambda o, t: o.memory_budget is not None or t.machine, "fail"),
+    Row(
+        Phase.CHECK,
+        "fit-memory",
+        lambda o, t: _limited(o, t) and o.optimize and not o.auto,
+        "recompute microbatch offload",
+    ),
+    Row(Phase.CHECK, "check-memory", _limited, "fail"),
     Row(Phase.ADAPT, "legalize", lambda o, t: t.capabilities != EVERYTHING or t.per_axis_collectives),
     Row(Phase.ADAPT, "specialize", lambda o, t: o.device is not None, "device"),
     Row(Phase.ADAPT, "make-offsets-static", lambda o, t: not t.has("dynamic_offsets")),
@@ -190,7 +201,7 @@ def contexts(passes: Iterable[Pass], options: Options, target: Target, verifies:
             overlap = steps
         elif phase < Phase.OVERLAP:
             lowering = steps + lowering
-    return found
+    return found | {Phase.CHECK: found[Phase.ANNOTATE]}  # what fails a check starts again from its annotations
 
 
 def lookup(name: str) -> type[Pass] | None:

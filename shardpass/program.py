@@ -13,6 +13,7 @@ from jaxlib.mlir import ir
 
 from shardpass import extensions
 from shardpass.cost.counts import Costs
+from shardpass.cost.estimate import Economy
 from shardpass.errors import Remark, ShardpassError
 from shardpass.frontend.importer import import_module
 from shardpass.frontend.ports import RESULT_SHARDINGS, check_partition_form, stated_ports
@@ -44,6 +45,7 @@ class Program:
         self.contexts: dict[Phase, Context] = {}
         self.per_device: PerDevice | None = None
         self.planned: Planned | None = None
+        self.as_written: ir.Module | None = None  # if its annotations were ignored
         self.remarks: list[Remark] = []  # those of passes from outside
         self.history: list[Pass] = []  # the built-in passes that led from MLIR to `per_device`
         self._lent: tuple[ir.Module, bytes] | None = None
@@ -71,6 +73,12 @@ class Program:
     def costs(self) -> Costs:
         per_device = self.per_device or PerDevice(import_module(clone(self.module)), ())
         return per_device.simulation(self.target).costs()
+
+    @property
+    def economies(self) -> tuple[Economy, ...]:
+        """What is done for memory's sake, with what frees most first."""
+        stage = self.planned or self.per_device
+        return tuple(sorted(stage.economies if stage else (), key=lambda each: -each.bytes))
 
     def diagnostics(self, severity: str) -> tuple[Remark, ...]:
         code = self.per_device or (self.planned and self.planned.winner.code)

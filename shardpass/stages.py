@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from jaxlib.mlir import ir
 
-from shardpass.cost.estimate import Saving
+from shardpass.cost.estimate import Economy, Saving
 from shardpass.cost.simulation import Simulation
 from shardpass.cost.timeline import Simulator
 from shardpass.errors import Remark
@@ -74,6 +74,7 @@ class PerDevice:
     solved: Solved | None = None
     remarks: tuple[Remark, ...] = ()
     savings: tuple[Saving, ...] = ()
+    economies: tuple[Economy, ...] = ()
     _simulations: dict[Function, Simulation] = field(default_factory=dict, compare=False, repr=False)
 
     def module(self) -> ir.Module:

@@ -21,9 +21,9 @@ from benchmarking import meter, peers, tables
 from workloads import cache
 
 import shardpass
-from shardpass.explain.units import quantity, size
 from shardpass.mlir import source
 from shardpass.options import DECLARATIONS
+from shardpass.units import quantity, size
 
 
 class Figures(NamedTuple):

@@ -17,9 +17,10 @@ from shardpass.graph.ops import (
     walk,
 )
 
-DEVICE = "device"
-_HOST_KINDS = ("pinned_host", "unpinned_host")
-_MOVES = {"MoveToHost": _HOST_KINDS[0], "MoveToDevice": DEVICE}
+DEVICE, HOST = "device", "pinned_host"
+MEMORY_KIND = "mhlo.memory_kind"  # of a port
+_HOST_KINDS = (HOST, "unpinned_host")
+_MOVES = {"MoveToHost": HOST, "MoveToDevice": DEVICE}
 
 
 def destination(op: Op) -> str | None:
@@ -43,7 +44,7 @@ def host_values(function: Function) -> dict[Value, str]:
     """The memory kind of each. As in XLA, what is made from such a value stays there until it is moved back."""
     kinds: dict[Value, str] = {}
     for attrs, leaves in zip(function.argument_attrs, leaf_ranges(function.nesting[0])):
-        if (stated := attrs.string("mhlo.memory_kind")) in _HOST_KINDS:
+        if (stated := attrs.string(MEMORY_KIND)) in _HOST_KINDS:
             kinds.update(dict.fromkeys(function.body.arguments[leaves], stated))
     ops = list(walk(function.body))
     moves = {op: kind for op in ops if op.name == "stablehlo.custom_call" and (kind := destination(op))}

@@ -27,6 +27,10 @@ class Arguments(argparse.Namespace):
     options: Options
     passes: list[Pass]
 
+    @property
+    def sweeps(self) -> bool:
+        return bool(self.sweep or self.sweep_memory)
+
 
 def parse(argv: Sequence[str]) -> Arguments:
     """Exits with status 2 on a wrong call."""
@@ -39,7 +43,7 @@ def parse(argv: Sequence[str]) -> Arguments:
         parser.exit()
     try:
         _check(arguments)
-        plans: dict[str, Any] = {"auto": True} if arguments.emit_plan or arguments.sweep else {}
+        plans: dict[str, Any] = {"auto": True} if arguments.emit_plan or arguments.sweeps else {}
         arguments.options = Options(**given_options(arguments) | plans)
         if arguments.advise and arguments.options.make_target().machine is None:
             raise ValueError("--advise needs a --target with speeds and memory, such as h100")
@@ -84,8 +88,12 @@ class _Parser(argparse.ArgumentParser):
             "--sweep", "plan for each device count, as in 8,16,32; --report plots", metavar="COUNTS", type=_counts
         )
 
+        meaning = "plan for each memory budget, as in 20GB,40GB,80GB; --report plots"
+        self._add("--sweep-memory", meaning, metavar="SIZES", type=_sizes)
+
         self._section = self.add_argument_group("explaining")
-        self._add("--explain", "list the collectives on stderr, dearest first, with the annotations that cause them")
+        self._add("--explain", "say on stderr where the time goes, and which annotations cause each collective")
+        self._add("--tokens", "the tokens of one step, for a rate; it needs a --target", metavar="N", type=parse_count)
         self._add("--advise", "explain, and search for better shardings on the module's mesh; it needs a --target")
         self._add("--explain-json", "write the same as JSON", metavar="FILE")
         self._add("--report", "write the same and more as one self-contained page", metavar="FILE.html")
@@ -182,11 +190,17 @@ def _counts(text: str) -> list[int]:
     return counts
 
 
+def _sizes(text: str) -> list[int]:
+    return sorted(set(map(parse_bytes, text.split(","))))
+
+
 def _check_planning(arguments: Arguments) -> None:
     """What needs a per-device program has none."""
     barred = "--pass-pipeline --explain --advise --explain-json --trace --verify --fail-on-fallback --max-bytes"
     if arguments.sweep:
-        own, barred = "--sweep", f"{barred} --emit-plan --emit-bytecode --mesh --num-partitions"
+        own, barred = "--sweep", f"{barred} --emit-plan --emit-bytecode --mesh --num-partitions --sweep-memory"
+    elif arguments.sweep_memory:
+        own, barred = "--sweep-memory", f"{barred} --emit-plan --emit-bytecode --memory-budget"
     elif arguments.emit_plan:
         own = f"--emit-plan {arguments.emit_plan}"
         barred += " --report" + " --emit-bytecode" * (arguments.emit_plan == "specs")

@@ -102,7 +102,7 @@ class _Invocation:
         program = None
         try:
             with api.working_on(self.name):
-                if self.flags.sweep:
+                if self.flags.sweeps:
                     return self._sweep(piece), [*self.flags.options.make_target().warnings]
                 with self.console.step("read"):
                     program = Program(source.read(piece, self.name), self.flags.options)
@@ -133,18 +133,24 @@ class _Invocation:
     def _plan(self, program: Program) -> bytes:
         with self.console.step("write"):
             plan, form = shardpass.ShardingPlan(program), self.flags.emit_plan
+            program.remarks += plan.misfits() if form == "specs" else ()
             return f"{plan}\n".encode() if form == "specs" else self._serialize(plan.module(form))
 
     def _sweep(self, piece: str | bytes) -> bytes:
         from shardpass.planning import sweep
 
-        module, points = source.read(piece, self.name), []
-        for number, count in enumerate(self.flags.sweep, 1):
-            with self.console.step(f"plan {number} of {len(self.flags.sweep)}, for {count} devices"):
-                points.append(sweep.point(module, self.flags.options, count))
-        if self.flags.report:
-            output.write(self.flags.report, sweep.page(self.name, points).encode())
-        return f"{sweep.table(points)}\n".encode()
+        flags, module = self.flags, source.read(piece, self.name)
+        made = sweep.Sweep(flags.sweep or flags.sweep_memory, of_memory=not flags.sweep)
+        lines, is_streamed = [made.heading()], flags.output == "-" and not flags.split_input_file
+        for number, setting in enumerate(made.settings, 1):
+            with self.console.step(f"plan {number} of {len(made.settings)}"):
+                lines.append(made.row(module, flags.options, setting))
+            if is_streamed:  # each row may take minutes
+                output.write("-", "".join(f"{line}\n" for line in lines).encode())
+                lines.clear()
+        if flags.report:
+            output.write(flags.report, made.page(self.name).encode())
+        return "".join(f"{line}\n" for line in lines).encode()
 
     def _explain(self, program: Program) -> None:
         """This comes before the checks, since it is wanted most when one of them fails."""
@@ -153,7 +159,7 @@ class _Invocation:
             with self.console.step("advise" if advise else "explain"):
                 from shardpass.explain import Explanation
 
-                explanation = Explanation(program, advise)
+                explanation = Explanation(program, advise, self.flags.tokens)
                 if self.flags.explain or (advise and not (self.flags.explain_json or self.flags.report)):
                     self.console.say(explanation)
                 paths = self.flags.trace, self.flags.explain_json, self.flags.report

@@ -40,6 +40,19 @@ class Saving:
 
 
 @dataclass(frozen=True, slots=True)
+class Economy:
+    """`what` is done at `position` for memory's sake frees so many `bytes` on a device, for so many `seconds`.
+
+    Both are reckoned op by op, before any is hidden behind other work.
+    """
+
+    what: str
+    position: Position | None
+    bytes: int
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
 class Estimate:
     """One run on one device, by simulation.
 

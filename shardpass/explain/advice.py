@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
 from itertools import islice, takewhile, zip_longest
 
 from shardpass.analysis.donation import donations
 from shardpass.explain.findings import Advice, Change, Contender
 from shardpass.explain.survey import spelled
-from shardpass.graph.module import Graph
 from shardpass.graph.names import argument_names
-from shardpass.graph.ops import BoundaryOp, Constraint, ConstraintOp, Function, walk
+from shardpass.graph.ops import Function, walk
 from shardpass.pipeline import Phase, phase_of
 from shardpass.placement.devices import by_mesh_axis
 from shardpass.placement.layout import Annotation, Axes, Layout, clashes
 from shardpass.program import Program
 from shardpass.stages import Annotated
-from shardpass.tune.auto import AutoPlan, Planner, Rated
+from shardpass.tune.auto import Planner, Rated
+from shardpass.tune.drafting import AutoPlan
+from shardpass.tune.lifting import is_choice, without_annotations
 
 # Ops that may be lowered and simulated for changes, and the least and most changes that are. It bounds the work.
 _WORK, _FEWEST_TRIED, _MOST_TRIED = 40_000, 6, 40
@@ -40,10 +39,9 @@ def advice(program: Program, search: bool) -> Advice | None:
     assert isinstance(again.stage, Annotated)
     graph, context = again.stage.graph, program.contexts[Phase.ANNOTATE]
     runs = by_mesh_axis(graph.devices.grids[0].axes)
-    with _without_annotations(graph) as bare:
-        best = sorted(Planner(bare, context).best(runs), key=lambda each: each.estimate.seconds)
+    best = sorted(Planner(without_annotations(graph), context).best(), key=lambda each: each.estimate.seconds)
     planner = Planner(graph, context)
-    written = Rated(AutoPlan(planner.function.argument_annotations, planner.function.result_annotations, {}), planner)
+    written = Rated(AutoPlan(planner.function.argument_annotations, planner.function.result_annotations), planner)
     titled = [("as written", written), *((f"plan {number}", each) for number, each in enumerate(best, 1))]
     return _advice(planner, titled, _changes(planner, written, best, runs))
 
@@ -52,8 +50,11 @@ def _advice(planner: Planner, plans: Sequence[tuple[str, Rated]], changes: tuple
     function, fits = planner.function, planner.objective.fits
 
     def contender(title: str, rated: Rated) -> Contender:
-        step, layouts = rated.estimate, tuple(map(_spelled, rated.plan.arguments))
-        return Contender(title, step.seconds, step.exposed_seconds, step.peak_bytes, fits(step), layouts)
+        with rated.named():
+            step, layouts = rated.estimate, tuple(map(_spelled, rated.plan.arguments))
+            mesh = dict(planner.graph.devices.grids[0].mesh.axes)
+        figures = step.seconds, step.exposed_seconds, step.peak_bytes, fits(step)
+        return Contender(title, *figures, layouts, mesh, rated.planner.batched.count)
 
     sizes = tuple(value.type.bytes for value in function.body.arguments)
     return Advice(tuple(contender(*each) for each in plans), changes, tuple(argument_names(function)), sizes)
@@ -63,50 +64,20 @@ def _spelled(annotation: Annotation | None) -> str:
     return spelled(annotation.layout, annotation.open) if annotation else "open"
 
 
-def _is_choice(annotation: Annotation | None) -> bool:
-    """A pending sum, a manual axis or a sole device says what the data mean, not only where they lie."""
-    return annotation is None or not (annotation.layout.partial or annotation.manual or annotation.device is not None)
-
-
-@contextmanager
-def _without_annotations(graph: Graph) -> Iterator[Graph]:
-    """It shares the graph's ops, whose constraints are lifted meanwhile. Manual regions stay as they are."""
-    function = graph.functions[0]
-    ops = list(walk(function.body))
-    crossing = {value for op in ops if isinstance(op, BoundaryOp) for value in (*op.operands, *op.results)}
-    lifted = {
-        op: op.constraint
-        for op in ops
-        if isinstance(op, ConstraintOp) and op.constraint.annotation and _is_choice(op.constraint.annotation)
-        if not op.manual and crossing.isdisjoint((*op.operands, *op.results))
-    }
-    arguments, results = (
-        [None if _is_choice(port) else port for port in side]
-        for side in (function.argument_annotations, function.result_annotations)
-    )
-    for op in lifted:
-        op.constraint = Constraint(group=op.constraint.group)
-    try:
-        yield replace(graph, functions=[replace(function, argument_annotations=arguments, result_annotations=results)])
-    finally:
-        for op, constraint in lifted.items():
-            op.constraint = constraint
-
-
 def _changes(planner: Planner, written: Rated, best: Sequence[Rated], runs: list[Axes]) -> tuple[Change, ...]:
     """The best change of each group of arguments is found by the screen, and the best few are evaluated."""
     function, stated = planner.function, written.plan.arguments
     allowed = min(max(_WORK // (len(list(walk(function.body))) or 1), _FEWEST_TRIED), _MOST_TRIED)
     screened = [
-        (planner.screened(_changed(written.plan, function, group, layout)), group)
+        (Rated(_changed(written.plan, function, group, layout), planner), group)
         for group, layout in islice(_proposals(function, best, runs), allowed)
     ]
-    leaders: dict[tuple[int, ...], AutoPlan] = {}
-    for each, group in sorted(screened, key=lambda pair: planner.promise(pair[0])):
-        leaders.setdefault(group, each.plan)
+    leaders: dict[tuple[int, ...], Rated] = {}
+    for each, group in sorted(screened, key=lambda pair: pair[0].promise):
+        leaders.setdefault(group, each)
     changes = []
-    for group, plan in islice(leaders.items(), _MAX_CHANGES):
-        step = Rated(plan, planner).estimate
+    for group, rated in islice(leaders.items(), _MAX_CHANGES):
+        step, plan = rated.estimate, rated.plan
         if planner.objective.prefers(step, written.estimate, _NOISE):
             layouts = _spelled(stated[group[0]]), _spelled(plan.arguments[group[0]])
             changes.append(Change(group, *layouts, written.estimate.seconds - step.seconds, step.peak_bytes))
@@ -119,7 +90,7 @@ def _changed(plan: AutoPlan, function: Function, group: Sequence[int], layout: L
         arguments[index] = Annotation.closed(layout)
         if index in donated:
             results[donated[index]] = arguments[index]
-    return AutoPlan(arguments, results, {})
+    return AutoPlan(arguments, results)
 
 
 def _proposals(function: Function, best: Sequence[Rated], runs: list[Axes]) -> Iterator[tuple[tuple[int, ...], Layout]]:
@@ -140,7 +111,7 @@ def _groups(function: Function) -> list[tuple[int, ...]]:
     groups: dict[object, list[int]] = {}
     ports = zip(function.body.arguments, function.argument_annotations, argument_names(function))
     for index, (value, stated, name) in enumerate(ports):
-        if value.type.rank and _is_choice(stated):
+        if value.type.rank and is_choice(stated):
             last_word = tuple(re.findall(r"[^\W\d]\w*", name)[-1:])
             groups.setdefault((value.type, stated, last_word), []).append(index)
     return list(map(tuple, groups.values()))

@@ -9,11 +9,11 @@ from html import escape
 from shardpass.errors import ShardpassError
 from shardpass.explain import wording
 from shardpass.explain.findings import Collective
-from shardpass.explain.units import size
 from shardpass.graph.types import Type
 from shardpass.placement.notation import hlo
 from shardpass.placement.sharding import Sharding
 from shardpass.toolkit import TensorLayout
+from shardpass.units import size
 
 _WIDTH, _HEIGHT = 600, 150  # of a chart, in its own units
 _MAX_PICTURES = 48  # more make the page slow to open, and say nothing new

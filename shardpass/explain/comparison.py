@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from html import escape
 
-from shardpass.explain import tables
+from shardpass.explain import tables, wording
 from shardpass.explain.findings import Advice
-from shardpass.explain.units import duration, size
+from shardpass.units import duration, size
 
 _HEADING = "Plans, simulated"
 _MAX_ARGUMENTS = 6  # rows; the plans must stay a few lines
@@ -27,9 +27,12 @@ def _rows(advice: Advice) -> tables.Rows:
     plans, alike = advice.plans, dict[tuple[str, ...], list[int]]()
     for index, layouts in enumerate(zip(*(plan.layouts for plan in plans))):
         alike.setdefault(layouts, []).append(index)
+    meshes, counts = [wording.mesh(plan.mesh) for plan in plans], [plan.microbatches for plan in plans]
     ranked = sorted(alike, key=lambda key: (len(set(key)) == 1, -sum(advice.argument_bytes[i] for i in alike[key])))
     return [
         ["", *(plan.title for plan in plans)],
+        *([["mesh", *meshes]] if len(set(meshes)) > 1 else []),
+        *([["microbatches", *map(str, counts)]] if max(counts) > 1 else []),
         ["step", *(duration(plan.seconds) for plan in plans)],
         ["exposed", *(duration(plan.exposed_seconds) for plan in plans)],
         ["memory", *(size(plan.peak_bytes) + ", too much" * (not plan.fits) for plan in plans)],

@@ -6,31 +6,35 @@ import json
 from dataclasses import asdict
 
 from shardpass.cost.counts import Costs
-from shardpass.cost.estimate import Saving, estimate_of
-from shardpass.errors import Position, ShardpassError
+from shardpass.cost.estimate import Economy, Estimate, Saving, estimate_of
+from shardpass.errors import Position, Remark, ShardpassError
 from shardpass.explain.advice import advice
 from shardpass.explain.events import Events, trace
-from shardpass.explain.findings import Collective, Findings, alike, dearness
+from shardpass.explain.findings import Collective, Findings, Profile, alike, dearness
 from shardpass.explain.page import Page
+from shardpass.explain.profile import profile
 from shardpass.explain.survey import Survey
 from shardpass.explain.text import Text
 from shardpass.explain.trials import trials
-from shardpass.explain.units import counted
 from shardpass.interpreter import headroom
 from shardpass.program import Program
+from shardpass.units import counted
 
 
 class Explanation:
-    """Why each collective of the entry function is there, and what it costs. `str()` gives the text of `--explain`."""
+    """Where the time of the entry function goes, and why each collective is there. `str()` gives `--explain`'s text."""
 
-    __slots__ = ("_advise", "_found", "_local", "_program", "_survey")
+    __slots__ = ("_advise", "_found", "_local", "_program", "_survey", "_tokens")
 
-    def __init__(self, program: Program, advise: bool = False) -> None:
+    def __init__(self, program: Program, advise: bool = False, tokens: int | None = None) -> None:
         if program.per_device is None or program.per_device.solved is None:
             raise ShardpassError("there is nothing to explain without the partition pass")
         if advise and program.target.machine is None:
             raise ShardpassError("advice needs a target with speeds and memory, such as h100")
         self._program, self._local, self._advise = program, program.per_device, advise
+        if tokens is not None and (program.target.machine is None or not isinstance(tokens, int) or tokens < 1):
+            raise ShardpassError("a rate of tokens needs their count in one step, and a target with speeds")
+        self._tokens = tokens
         self._found: Findings | None = None
         with headroom():
             problem = program.per_device.solved.problems[0]
@@ -46,6 +50,27 @@ class Explanation:
     def costs(self) -> Costs:
         with headroom():
             return self._program.costs()
+
+    @property
+    def estimate(self) -> Estimate | None:
+        """None unless the target has speeds."""
+        with headroom():
+            return estimate_of(self._survey.step) if self._survey.step else None
+
+    @property
+    def profile(self) -> Profile | None:
+        """Where the time goes; None unless the target has speeds."""
+        with headroom():
+            return profile(self._survey.step, self._survey.site, self._tokens) if self._survey.step else None
+
+    @property
+    def economies(self) -> tuple[Economy, ...]:
+        """What is recomputed, offloaded and accumulated, by source line."""
+        return self._program.economies
+
+    @property
+    def warnings(self) -> tuple[Remark, ...]:
+        return self._program.diagnostics("warning")
 
     def __str__(self) -> str:
         return str(Text(self._findings()))
@@ -63,6 +88,8 @@ class Explanation:
             "estimate": findings.estimate and asdict(findings.estimate) | {"fits": findings.estimate.fits},
             "savings": [asdict(each) for each in findings.savings],
             "advice": findings.advice and asdict(findings.advice),
+            "profile": findings.profile and asdict(findings.profile),
+            "economies": [asdict(each) for each in findings.economies],
         }
         return json.dumps(data, indent=1) + "\n"
 
@@ -91,11 +118,14 @@ class Explanation:
                 self._found = Findings(
                     groups=alike((found.collective for found in survey.found), survey.module_file),
                     costs=self.costs,
-                    estimate=estimate_of(survey.step) if survey.step else None,
+                    estimate=self.estimate,
                     savings=sorted((Saving(*key, own) for key, own in saved.items()), key=lambda each: -each.seconds),
                     trials=sorted(trials(self._program, survey), key=lambda each: -each.gain),
                     argument_names=[survey.ports[node.op][1] for node in survey.problem.arguments],
                     module_file=survey.module_file,
                     advice=advice(self._program, self._advise),
+                    profile=self.profile,
+                    economies=self.economies,
+                    devices=self._local.graph.devices.size,
                 )
         return self._found

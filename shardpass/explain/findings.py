@@ -7,19 +7,21 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from shardpass.cost.counts import Costs
-from shardpass.cost.estimate import Estimate, Saving
+from shardpass.cost.estimate import Economy, Estimate, Saving
 from shardpass.errors import Position
 
 _MAX_CONSTRAINTS = 5  # as many as one takes in at a glance
 
 Role: TypeAlias = Literal["splits", "contracts", "sums", "scatters", "wants", "forbids", "occupies", "needs-whole"]
+Bound: TypeAlias = Literal["flops", "memory", "launch", "network", "host"]
 
 
 @dataclass(frozen=True, slots=True)
 class Source:
     """An annotation or op that has a part in a collective, and what it does with the mesh `axes`.
 
-    `what` is "argument", "result", "constraint" or an op's name. Only an annotation has a `sharding`, and only an
+    `what` is "argument", "result", "constraint", "the plan" or an op's name.
+    Only an annotation has a `sharding`, and only an
     argument or a result has a `name`, such as `3 (params['w'])`.
     """
 
@@ -111,6 +113,8 @@ class Contender:
     peak_bytes: int
     fits: bool
     layouts: tuple[str, ...]
+    mesh: dict[str, int]
+    microbatches: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,6 +139,28 @@ class Advice:
 
 
 @dataclass(frozen=True, slots=True)
+class Spent:
+    """The time of one line's kernels, or one scope's, and of the waits for its collectives. `op` takes most of it."""
+
+    position: Position | None
+    scope: str
+    op: str
+    seconds: float
+    bound: Bound
+    flops_utilization: float  # the share of the peak that its products reach over that time
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    """Each list adds up to the step, and has the dearest first."""
+
+    by_line: tuple[Spent, ...]
+    by_scope: tuple[Spent, ...]
+    flops_utilization: float
+    tokens_per_second: float | None
+
+
+@dataclass(frozen=True, slots=True)
 class Findings:
     """All that there is to say, each list with the dearest first. `module_file` is the MLIR's own."""
 
@@ -146,6 +172,9 @@ class Findings:
     argument_names: Sequence[str]
     module_file: str | None
     advice: Advice | None = None
+    profile: Profile | None = None
+    economies: Sequence[Economy] = ()
+    devices: int = 1
 
     def share(self, received: float) -> float:
         return received / (sum(group[0].bytes * len(group) for group in self.groups) or 1)

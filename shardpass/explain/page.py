@@ -15,18 +15,19 @@ from jaxlib.mlir import ir
 
 from shardpass.cost.estimate import Estimate
 from shardpass.errors import Position, Remark
-from shardpass.explain import charts, comparison, wording
+from shardpass.explain import charts, comparison, profile, tables, wording
 from shardpass.explain.events import Event, Events
 from shardpass.explain.findings import Cause, Collective, Findings, Source, dearness
 from shardpass.explain.listing import Listing
 from shardpass.explain.survey import Survey
 from shardpass.explain.timelines import timeline
-from shardpass.explain.units import counted, duration, quantity, size
 from shardpass.graph.module import write
 from shardpass.graph.ops import Op, walk
 from shardpass.stages import PerDevice
+from shardpass.units import Paths, counted, duration, quantity, size
 
 _MAX_REMARKS = 20  # one screen
+_MAX_ROWS = 12  # of a table of where the time goes
 _NUMBER = '<th class="number"{}><button>{}</button></th>'
 _SORTED = ' aria-sort="descending"'
 _HEADINGS = (_NUMBER.format(_SORTED, "Bytes"), _NUMBER.format(_SORTED, "Exposed") + _NUMBER.format("", "Bytes"))
@@ -63,7 +64,9 @@ class Page:
             collectives=f"{costs.collectives:,.0f}",
             flops=quantity(costs.flops),
             peak_memory=size(estimate.peak_bytes if estimate else costs.peak_memory),
-            time=_totals(estimate) if estimate else "",
+            time=_totals(estimate, self._findings) if estimate else "",
+            profile=self._profile(),
+            economies=self._economies(),
             step=self._step(),
             plans=comparison.section(self._findings.advice) if self._findings.advice else "",
             rank=_HEADINGS[bool(estimate)],
@@ -128,6 +131,23 @@ class Page:
             f"{wording.time_split(estimate)}</small></h2>{timeline(Events(step), self._describe)}"
             f'<div class="legend">{"".join(f"<p>{note}</p>" for note in notes)}</div></section>'
         )
+
+    def _profile(self) -> str:
+        if not (found := self._findings.profile):
+            return ""
+        at = Paths(each.position for each in found.by_line).at
+        by_line = tables.html(profile.rows(found.by_line, _MAX_ROWS, lambda place: at(place).removeprefix(" at ")))
+        by_scope = f"<h2>By name scope</h2>{tables.html(profile.rows(found.by_scope, _MAX_ROWS, None))}"
+        return (
+            f'<section id="time"><h2>Where the time goes</h2>{by_line}{by_scope * (len(found.by_scope) > 1)}</section>'
+        )
+
+    def _economies(self) -> str:
+        if not (listed := self._findings.economies):
+            return ""
+        lines = wording.economies(listed, Paths(each.position for each in listed).at, _MAX_ROWS)
+        items = "".join(f"<li>{escape(line)}</li>" if line[0] == " " else f"<p>{escape(line)}</p>" for line in lines)
+        return f'<section id="economies"><h2>What is done to fit in memory</h2>{items}</section>'
 
     def _describe(self, event: Event) -> str:
         words = f"{event.name}: {duration(event.end - event.start)}"
@@ -194,11 +214,15 @@ class Page:
         )
 
 
-def _totals(estimate: Estimate) -> str:
-    return (
-        f"<div><dt>step on {escape(estimate.target)}, simulated</dt><dd>{duration(estimate.seconds)}</dd></div>"
-        f"<div><dt>exposed communication</dt><dd>{estimate.exposed_seconds / (estimate.seconds or 1):.0%}</dd></div>"
-    )
+def _totals(estimate: Estimate, findings: Findings) -> str:
+    totals = {
+        f"step on {escape(estimate.target)}, simulated": duration(estimate.seconds),
+        "exposed communication": f"{estimate.exposed_seconds / (estimate.seconds or 1):.0%}",
+    }
+    if found := findings.profile:
+        totals["of the peak flops (MFU)"] = f"{found.flops_utilization:.0%}"
+        totals |= {"tokens a second": quantity(found.tokens_per_second)} if found.tokens_per_second else {}
+    return "".join(f"<div><dt>{title}</dt><dd>{figure}</dd></div>" for title, figure in totals.items())
 
 
 def _cause(cause: Cause) -> str:

@@ -25,6 +25,7 @@ from shardpass.graph.ops import (
     CONSTRAINT,
     CONTROL_FLOW,
     Block,
+    ConstraintOp,
     Op,
     Reason,
     Traffic,
@@ -140,6 +141,8 @@ class Survey:
         return Cause(*self._title(op), self.position(op), repr(type), before, after, sources, self.site(op))
 
     def _title(self, op: Op) -> tuple[str, str]:
+        if isinstance(op, ConstraintOp) and op.constraint.is_planned:
+            return "the plan", ""
         return self.ports.get(op) or (_TITLES.get(op.name) or re.sub(r"^shardpass\.", "fused ", op.title), "")
 
 

@@ -7,11 +7,12 @@ from dataclasses import replace
 
 from shardpass.cost.estimate import Estimate, LiveValue
 from shardpass.errors import Position
-from shardpass.explain import comparison, wording
+from shardpass.explain import comparison, profile, tables, wording
 from shardpass.explain.findings import Collective, Findings, dearness, identity
-from shardpass.explain.units import Paths, counted, duration, quantity, size
+from shardpass.units import Paths, counted, duration, quantity, size
 
 _MAX_LISTED = 3  # values, and savings: the opening must stay a few lines
+_MAX_ROWS = 8  # of each table of where the time goes
 
 
 class Text:
@@ -22,6 +23,7 @@ class Text:
     def __str__(self) -> str:
         findings, costs, estimate = self._findings, self._findings.costs, self._findings.estimate
         lines = [*self._opening(estimate)] if estimate else []
+        lines += wording.economies(findings.economies, self._at, _MAX_LISTED)
         lines += [
             f"{wording.subject(trial.source)}{self._at(trial.source.site)} {wording.verdict(trial, findings)}"
             for trial in findings.trials
@@ -40,6 +42,12 @@ class Text:
 
     def _opening(self, estimate: Estimate) -> Iterator[str]:
         yield f"Step on {estimate.target}, simulated: {duration(estimate.seconds)}, {wording.time_split(estimate)}"
+        if found := self._findings.profile:
+            yield profile.summary(found, self._findings.devices)
+            by_line = profile.rows(found.by_line, _MAX_ROWS, lambda position: self._at(position).removeprefix(" at "))
+            yield from (f"  {line}" for line in tables.aligned(by_line))
+            if len(found.by_scope) > 1:
+                yield from (f"  {line}" for line in tables.aligned(profile.rows(found.by_scope, _MAX_ROWS, None)))
         if estimate.exposed_by_axis:
             yield wording.by_axis(estimate)
         yield f"Memory {wording.fit(estimate)}: {wording.memory_split(estimate)}"
@@ -84,6 +92,8 @@ class Text:
 
 def _positions(findings: Findings) -> Iterator[Position | None]:
     yield from (each.position for each in findings.savings)
+    yield from (each.position for each in findings.economies)
+    yield from (each.position for each in (findings.profile.by_line if findings.profile else ()))
     yield from (each.position for each in (findings.estimate.largest_values if findings.estimate else ()))
     yield from (each.source.site for each in findings.trials)
     for first, *_ in findings.groups:

@@ -8,7 +8,7 @@ from html import escape
 from itertools import groupby, pairwise
 
 from shardpass.explain.events import CONTROL, FOLDED, WAITING, Event, Events
-from shardpass.explain.units import duration, size
+from shardpass.units import duration, size
 
 _COLUMNS, _HEIGHT = 1200, 100  # of a lane, in its own units: about a pixel a column
 _TICKS = 4

@@ -35,10 +35,6 @@ def trials(program: Program, survey: Survey) -> Iterator[Trial]:
             return Trial(sources[0])
 
     suspects = costly_constraints((found.collective for found in survey.found), survey.module_file)
-    if program.planned:  # its hints are nobody's annotations
-        written = (op for op in walk(program.planned.planner.function.body) if op.name == CONSTRAINT)
-        own = {identity(survey.source("wants", (), op), survey.module_file) for op in written}
-        suspects = [source for source in suspects if identity(source, survey.module_file) in own]
     alone = [tried(source) for source in suspects[: max(1, _EFFORT // (len(survey.problem.nodes) or 1))]]
     # Constraints that force the same traffic cover for each other. Those that the gain does not need are let off.
     cleared = [trial.source for trial in alone if not trial.avoidable]

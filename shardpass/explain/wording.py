@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from shardpass.cost.estimate import Estimate, LiveValue
+from shardpass.cost.estimate import Economy, Estimate, LiveValue
+from shardpass.errors import Position
 from shardpass.explain.findings import Alternative, Cause, Collective, Findings, Role, Source, Trial, likeness
-from shardpass.explain.units import counted, duration, size
+from shardpass.units import counted, duration, size
 
 _MAX_CAUSES = 3  # shown for one combined collective
 _DEEDS: dict[Role, str] = {
@@ -111,3 +112,32 @@ def fit(estimate: Estimate) -> str:
 def memory_split(estimate: Estimate) -> str:
     arguments, kept, temporary = map(size, (estimate.argument_bytes, estimate.kept_bytes, estimate.temporary_bytes))
     return f"{arguments} arguments, {kept} kept, {temporary} temporary"
+
+
+def mesh(axes: Mapping[str, int]) -> str:
+    return ",".join(f"{name}={length}" for name, length in axes.items())
+
+
+def gains(seconds: float, freed: float) -> str:
+    """Like `1.20 ms less and 3.00 GiB more memory`."""
+    time = f"{duration(abs(seconds))} {'less' if seconds > 0 else 'more'}"
+    return time + f" and {size(abs(freed))} {'less' if freed > 0 else 'more'} memory" * bool(freed)
+
+
+def economies(listed: Sequence[Economy], at: Callable[[Position | None], str], most: int) -> Iterator[str]:
+    """A line for each kind, with its totals, and under it the `most` source lines that matter most."""
+    for what in dict.fromkeys(each.what for each in listed):
+        own = [each for each in listed if each.what == what]
+        freed, seconds = sum(each.bytes for each in own), sum(each.seconds for each in own)
+        if not freed and not seconds:
+            places = ",".join(at(each.position) for each in own[:most])
+            yield f"{what.capitalize()}{places}" + f", and at {len(own) - most} more" * (len(own) > most)
+            continue
+        yield f"{what.capitalize()}: {gains(-seconds, freed)}"
+        weighed = sorted(own, key=lambda each: -abs(each.bytes / (freed or 1)) - abs(each.seconds) / _spread(own))
+        for each in weighed[:most] if len(own) > 1 or what.isalpha() else ():
+            yield f" {at(each.position) or ' at an unknown line'}: {gains(-each.seconds, each.bytes)}"
+
+
+def _spread(listed: Sequence[Economy]) -> float:
+    return sum(abs(each.seconds) for each in listed) or 1

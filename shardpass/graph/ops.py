@@ -54,7 +54,8 @@ ORIGINAL = "shardpass.original"  # clones the MLIR op, as the bindings cannot ho
 POSITIONS = "shardpass.positions"  # the operand of an argmax that counts along the reduced dimension
 ACTS_AS = "shardpass.acts_as"  # what the target says of a custom call: "identity" or "pointwise"
 MARKS = "shardpass.marks"  # the number of the argument that such an identity is applied to
-UNWRITTEN = frozenset({TUPLES, CAPTURED, DEVICE_ID, FILLED, ORIGINAL, POSITIONS, ACTS_AS, MARKS})
+IN_TURN = "shardpass.in_turn"  # on a loop whose trips must not overlap, as each fills the memory
+UNWRITTEN = frozenset({IN_TURN, TUPLES, CAPTURED, DEVICE_ID, FILLED, ORIGINAL, POSITIONS, ACTS_AS, MARKS})
 
 # Tuples are flattened on reading. A nesting is None for a leaf, and a tuple of nestings for a tuple.
 Nesting = tuple["Nesting", ...] | None
@@ -151,6 +152,7 @@ class Constraint(NamedTuple):
     backward: bool = True
     group: int | None = None
     binds_operand: bool = False  # it stood on the op that makes the operand, not between that op and its users
+    is_planned: bool = False  # the automatic plan's, not the user's
 
 
 class ConstraintOp(Op):

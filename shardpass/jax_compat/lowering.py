@@ -48,3 +48,13 @@ def _intercept_need_for_devices() -> None:
         return not _without_devices.get() and bool(original(jaxpr))
 
     private("jax._src:dispatch").jaxpr_has_prim_requiring_devices = needs_devices
+
+
+def kept_arguments(lowered: Any) -> list[int]:
+    """The leaves that are ports of the module. JAX drops those that nothing reads."""
+    return sorted(lowered._lowering.compile_args["kept_var_idx"])
+
+
+def static_arguments(function: Any) -> tuple[int, ...]:
+    """The positions that a jitted function takes as static; none for any other."""
+    return tuple(getattr(getattr(function, "_jit_info", None), "static_argnums", ()))

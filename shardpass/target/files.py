@@ -170,6 +170,8 @@ def _machine(root: _Table) -> Machine:
         memory_rate=memory_rate,
         host_rate=memory.number("host_bandwidth", _HOST_BANDWIDTH),
         network=_network(root.tables("network")),
+        efficiency=efficiency,
+        offloads="host_bandwidth" in memory.data,
     )
 
 

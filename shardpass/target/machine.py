@@ -23,6 +23,8 @@ class Machine:
     memory_rate: float
     host_rate: float  # between the device's memory and its host's
     network: Topology
+    efficiency: float = 1.0  # the share of the peak flops that `flops` are
+    offloads: bool = False  # whether `host_rate` was stated, and so the back end is known to reach the host's memory
 
     def flop_rate(self, element: str) -> float:
         """`f8` stands for all the 8-bit floats, `i8` for the unsigned type too, and `f32` for `f32_highest`."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import combinations
 
 from shardpass.graph.connected import Connected
 from shardpass.placement.layout import Axes, count
@@ -67,6 +68,10 @@ class Colours:
                 if any(node.signature.rule.flops for node in self._nodes[other] - self._nodes[lead]):
                     found[lead, other] = lead, other
         return list(found.values())
+
+    def is_unmixed(self, style: Style) -> bool:
+        """Whether no op has two of its colours, so that it is one way to split the work."""
+        return all(self._nodes[one].isdisjoint(self._nodes[other]) for one, other in combinations(style, 2))
 
     def strategy(self, node: Node, choices: Sequence[tuple[Axes, Style]]) -> Strategy:
         """The node's strategy if each run of axes has its style."""

@@ -13,7 +13,7 @@ from shardpass.target.target import Target
 from shardpass.tune.objective import Figures, Objective
 
 # A multiple of the peak. Overlap seldom lowers one by more than this.
-_LEANER_AT_BEST = 1.25
+LEANER_AT_BEST = 1.25
 
 
 class Transformation(Protocol):
@@ -74,7 +74,7 @@ class Candidate:
         """Before each pass that is left, the score if those hid all that they could. Most candidates lose even so."""
         peak = self._plain.peak_bytes
         if peak > self._limit:
-            peak /= _LEANER_AT_BEST
+            peak /= LEANER_AT_BEST
         while self._pending:
             step = self._code.simulation(self._target)
             hidden = min(step.exposed_seconds, sum(each.transformation.could_hide(step) for each in self._pending))
@@ -90,7 +90,7 @@ class Candidate:
     @property
     def _score(self) -> Figures | Simulation:
         """One that cannot fit even at best counts as it was lowered."""
-        return self._plain if self._plain.peak_bytes > self._limit * _LEANER_AT_BEST else self.simulation
+        return self._plain if self._plain.peak_bytes > self._limit * LEANER_AT_BEST else self.simulation
 
     @property
     def seconds(self) -> float:

@@ -21,6 +21,7 @@ from shardpass.tune.colours import Colours, Style
 _BASES = 3  # the styles that others are mixed into
 _KINDS = 4  # mixtures of different styles that are sure to be tried
 _HIDDEN_SHARE = 0.3  # of its time, what traffic costs where other work can hide it
+_CORNER = 3  # the power of the norm that joins the time of the work and that of the network, as neither hides fully
 
 Styles = tuple[tuple[Axes, Style], ...]
 
@@ -51,7 +52,12 @@ class Sketcher:
         self.colours = Colours(problem, seconds)
         self.products = [node for node in problem.nodes if node.signature.rule.flops]
         self.feeding = _ancestors(self.products)
-        self._fed = _descendants(self.products)
+        self.fed = _descendants(self.products)
+        self._arguments = set(problem.arguments)
+        heaviest = max(self.products, key=lambda node: node.signature.rule.flops * node.weight, default=None)
+        self._width = (
+            heaviest.signature.types[0].bits / 8 if heaviest else 0.0
+        )  # bytes of an element that is multiplied
 
     def sketches(self, runs: list[Axes]) -> list[Sketch]:
         """The cheapest first. Each has one style, or gives the innermost or the outermost runs of one to another."""
@@ -90,7 +96,9 @@ class Sketcher:
         kinds: dict[frozenset[Style], tuple[Style, ...]] = {}
         for chosen in ranked:
             kinds.setdefault(frozenset(chosen), chosen)
-        firsts = [ranked[0], pure[0], *pairs[:2], *list(kinds.values())[:_KINDS]]
+        unmixed = set(filter(self.colours.is_unmixed, styles))
+        plain = [chosen for chosen in kinds.values() if unmixed.issuperset(chosen) and len(set(chosen)) > 1]
+        firsts = [ranked[0], pure[0], *plain[:1], *pairs[:2], *list(kinds.values())[:_KINDS]]
         return [sketch(chosen) for chosen in dict.fromkeys([*firsts, *ranked])]
 
     def _price_time(self) -> None:
@@ -100,6 +108,7 @@ class Sketcher:
         prices = functools.cache(lambda type, manual, costs: Prices(planner, type, manual, TOUCH_PRICES[0], costs))
         for edge in searcher.edges:
             edge.prices = prices(edge.type, edge.manual, edge.costs)
+        self._traffic = [prices(edge.type, edge.manual, None) for edge in searcher.edges]
 
     def _strategies(self, styles: Styles) -> list[Strategy]:
         known: dict[tuple[object, ...], Strategy] = {}
@@ -112,19 +121,39 @@ class Sketcher:
         return found
 
     def _sketch(self, styles: Styles) -> Sketch:
-        price = touched = 0.0
+        price = touched = traffic = 0.0
         for each, strategy in zip(self._searcher.classes, self._strategies(styles)):
             assert each.costs is not None
             each.strategy = strategy
             # What lies before all products or after them, as an update of weights does, follows how those are stored.
             node = each.members[0]
-            idle = self.products and not (node in self.feeding and node in self._fed)
+            idle = self.products and not (node in self.feeding and node in self.fed)
             share = count(sum(strategy.split, ())) / count(sum((axes for axes, _ in styles), ())) if idle else 1
             price += each.costs[strategy] * share + strategy.price * each.weight
             touched += strategy.touched * each.weight
-        for edge in self._searcher.edges:
-            price += edge.prices[tuple([end.strategy.layouts[port] for end, port in edge.ends])] * edge.weight
-        return Sketch(styles, price, touched)
+            traffic += strategy.price * each.weight
+        for edge, unhidden in zip(self._searcher.edges, self._traffic):
+            layouts = tuple([end.strategy.layouts[port] for end, port in edge.ends])
+            price += edge.prices[layouts] * edge.weight
+            traffic += unhidden[layouts] * edge.weight
+        # However much work there is to hide it, the network must carry all of it.
+        traffic += self._fetching(styles)
+        return Sketch(styles, (price**_CORNER + traffic**_CORNER) ** (1 / _CORNER), touched)
+
+    def _fetching(self, styles: Styles) -> float:
+        """The price of one more gather of each weight, if the arguments must be stored split."""
+        target, axes = self.problem.signatures.context.target, sum((axes for axes, _ in styles), ())
+        ports = [each for each in self._searcher.classes if each.members[0] in self._arguments]
+        tiles = [each.signature.types[0].local(each.strategy.layouts[0]) for each in ports]
+        assert target.machine is not None
+        if sum(tile.bytes * len(each.members) for tile, each in zip(tiles, ports)) < target.machine.memory_bytes:
+            return 0.0
+        total = 0.0
+        for tile, each in zip(tiles, ports):
+            if idle := tuple(axis for axis in axes if axis not in each.strategy.layouts[0].axes):
+                weights = sum(node in self.feeding for node in each.members)
+                total += weights * target.collective_price("all_gather", tile.size * self._width / count(idle), idle)
+        return total
 
 
 def _ancestors(nodes: list[Node]) -> set[Node]:

@@ -6,14 +6,16 @@
 
 It would merge a layer's reductions into one, which must then wait for the last product; move gathers to the end of the
 iteration before, where nothing hides them; and join products that share an operand, such as the parts of a split one.
+It would also unroll a loop of microbatches, and run two of them at once.
 """
 
 from __future__ import annotations
 
-from shardpass.analysis.loops import state_of
+from shardpass.analysis.loops import counted, state_of
 from shardpass.analysis.uses import dependents
 from shardpass.graph.attrs import Attrs
-from shardpass.graph.ops import BARRIER, WHILE, Block, Op, Value, blocks, type_of, uses
+from shardpass.graph.editing import substitute
+from shardpass.graph.ops import BARRIER, IN_TURN, WHILE, Block, Op, Value, blocks, type_of, uses
 from shardpass.target.machine import Machine
 from shardpass.target.target import Target
 
@@ -29,6 +31,8 @@ def anchor(body: Block, target: Target) -> bool:
         for op in block.ops:
             if op.name == WHILE and target.habits.anchor_bytes:
                 added += _anchor_collectives(op.regions[1], target.habits.anchor_bytes)
+            if IN_TURN in op.attrs:
+                added += _keep_trips_apart(op)
         if target.machine and target.habits.joins_products:
             added += _keep_products_apart(block, target.machine)
     return added > 0
@@ -55,6 +59,20 @@ def _anchor_collectives(body: Block, least_bytes: int) -> int:
             op.operands = ops[-1].results[:1]
         ops.append(op)
     return _with_ops(body, ops)
+
+
+def _keep_trips_apart(loop: Op) -> int:
+    """A trip's counter waits for all that the one before it made. The test and the increment stay as they are."""
+    body, found = loop.regions[1], counted(loop)
+    if found is None or not state_of(body):
+        return 0
+    held, increment = [body.arguments[found.place], *state_of(body)], body.results[found.place].op
+    barrier = Op(BARRIER, held, map(type_of, held), loc=loop.loc)
+    assert increment is not None
+    plain = increment.operands
+    substitute(body, dict(zip(held, barrier.results)))
+    increment.operands = plain
+    return _with_ops(body, [barrier, *body.ops])
 
 
 def _keep_products_apart(block: Block, machine: Machine) -> int:

@@ -17,8 +17,8 @@ from shardpass.graph.editing import Replacement, substitute
 from shardpass.graph.ops import Block, Op, Traffic, Value, blocks, walk
 from shardpass.placement.layout import count
 from shardpass.spmd.builder import DeviceBuilder, DeviceContext
-from shardpass.transforms.device.parts import Division, Parts, parts_for
 from shardpass.transforms.device.waiting import promise, same_shapes, waited_for
+from shardpass.transforms.parts import Division, Parts, parts_for
 from shardpass.transforms.proposal import Proposal, Proposals
 
 _MAX_STEPS = 16  # a ring is unrolled, and each step is a launch

@@ -34,8 +34,8 @@ from shardpass.graph.ops import (
     uses,
     walk,
 )
-from shardpass.transforms.device.parts import Division, Parts, parts_for
 from shardpass.transforms.device.waiting import promise, same_shapes, waited_for
+from shardpass.transforms.parts import Division, Parts, parts_for
 from shardpass.transforms.proposal import Proposal, Proposals
 
 # Two parts hide as much as they can of a long chain, with the fewest launches and the largest products.

@@ -20,7 +20,7 @@ from shardpass.rules.traps import may_trap
 from shardpass.transforms.logical.rebuilding import Solution, can_be_manual
 
 SLICE = "stablehlo.dynamic_slice"
-_UPDATE = "stablehlo.dynamic_update_slice"
+UPDATE = "stablehlo.dynamic_update_slice"
 _MAX_TRIPS = 1 << 20  # the starts of all are worked out
 _COMBINERS = {f"stablehlo.{name}": name for name in ("add", "multiply", "maximum", "minimum", "and", "or")}
 
@@ -50,19 +50,18 @@ class Roles:
     states: list[Carried] = field(default_factory=list)
 
 
-class SteppingLoop:
-    def __init__(self, op: Op, trips: int, solution: Solution) -> None:
-        self.op, self.trips, self._solution = op, trips, solution
+class Stepping:
+    """A counted loop, and the windows that its counters move."""
+
+    def __init__(self, op: Op, trips: int) -> None:
+        self.op, self.trips = op, trips
         self.body = op.regions[1]
         self.carried = carried_by(op)
         self.counters = {each: counter for each in self.carried if (counter := self._counter(each))}
-        self._windows = [each for each in self.body.ops if each.name in (SLICE, _UPDATE)]
-        self._uses = Uses(self.body)
 
     @staticmethod
-    def of(op: Op, solution: Solution) -> SteppingLoop | None:
-        found = counted(op) if op.name == WHILE and not op.manual else None
-        return SteppingLoop(op, found.trips, solution) if found and 1 < found.trips <= _MAX_TRIPS else None
+    def of_loop(op: Op) -> Stepping | None:
+        return Stepping(op, trips) if (trips := _trips_of(op)) else None
 
     def _counter(self, carried: Carried) -> Induction | None:
         counter = induction_of(carried) if carried.argument.type.is_integer else None
@@ -71,7 +70,7 @@ class SteppingLoop:
         low, high = carried.argument.type.integer_range
         return counter if low <= counter.after(self.trips) <= high else None
 
-    def _stride(self, window: Op) -> Stride | None:
+    def stride(self, window: Op) -> Stride | None:
         whole = window.operands[0].shape
         if index_element(whole) != INDEX.element:
             return None
@@ -85,13 +84,30 @@ class SteppingLoop:
                         return Stride(dim, width, backwards)
         return None
 
+
+def _trips_of(op: Op) -> int | None:
+    found = counted(op) if op.name == WHILE and not op.manual else None
+    return found.trips if found and 1 < found.trips <= _MAX_TRIPS else None
+
+
+class SteppingLoop(Stepping):
+    def __init__(self, op: Op, trips: int, solution: Solution) -> None:
+        super().__init__(op, trips)
+        self._solution = solution
+        self._windows = [each for each in self.body.ops if each.name in (SLICE, UPDATE)]
+        self._uses = Uses(self.body)
+
+    @staticmethod
+    def of(op: Op, solution: Solution) -> SteppingLoop | None:
+        return SteppingLoop(op, trips, solution) if (trips := _trips_of(op)) else None
+
     def split_axes(self) -> Axes:
         """Those of a dimension that the loop steps along, as far as there are trips for them."""
         for window in self._windows:
             source = window.operands[0]
             split = self._solution.layout(source).dims
             is_cut = any(axes and size != width for axes, size, width in zip(split, source.shape, _part(window)))
-            if is_cut and (stride := self._stride(window)):
+            if is_cut and (stride := self.stride(window)):
                 axes = split[stride.dim]
                 while count(axes) > self.trips:
                     axes = axes[:-1]
@@ -103,7 +119,7 @@ class SteppingLoop:
         """None unless the devices can run their own trips, and should try."""
         if not axes or not can_be_manual(self.op, axes):
             return None
-        strides = {window: stride for window in self._windows if (stride := self._stride(window))}
+        strides = {window: stride for window in self._windows if (stride := self.stride(window))}
         if not strides:
             return None
         backwards = next(iter(strides.values())).backwards
@@ -144,7 +160,7 @@ class SteppingLoop:
         counts = self._uses.counts
         readers = self._uses.readers[carried.argument]
         windows = {op: strides[op] for op, port in readers if op in strides and port == 0}
-        writers = [op for op in windows if op.name == _UPDATE]
+        writers = [op for op in windows if op.name == UPDATE]
         is_alike = len(windows) == counts[carried.argument] and len(set(windows.values())) == 1
         return windows if is_alike and writers == [carried.yielded.op] and counts[carried.yielded] == 1 else {}
 

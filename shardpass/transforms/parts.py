@@ -1,4 +1,4 @@
-"""Computes a per-device op a part at a time. Its rule says how, as if the parts lay on devices of their own."""
+"""Computes an op a part at a time. Its rule says how, as if the parts lay on devices of their own."""
 
 from __future__ import annotations
 
@@ -11,7 +11,16 @@ from weakref import WeakKeyDictionary
 from shardpass.analysis.uses import Uses
 from shardpass.cost.timeline import Simulator
 from shardpass.graph.builder import Builder
-from shardpass.graph.ops import COLLECTIVES, Block, Op, Value, inherit_notes, is_pure, remove_dead_ops
+from shardpass.graph.ops import (
+    COLLECTIVES,
+    Block,
+    Op,
+    Value,
+    inherit_notes,
+    is_kept_composite,
+    is_pure,
+    remove_dead_ops,
+)
 from shardpass.placement.devices import Devices
 from shardpass.placement.layout import Axes, Layout
 from shardpass.rules.collectives import across_other_axes
@@ -45,10 +54,14 @@ class _PartBuilder(DeviceBuilder):
 
 @dataclass(frozen=True)
 class Parts:
-    """With `reassociate`, a sum may be cut into terms. Like ops share what is found for the first of them."""
+    """With `reassociate`, a sum may be cut into terms. Like ops share what is found for the first of them.
+
+    The rule of a custom call speaks of global shapes, so such a call is cut only where the ops `are_global`.
+    """
 
     count: int
     reassociate: bool
+    are_global: bool = False
     _rules: dict[Hashable, tuple[Rule | None, dict[int, Division | None]]] = field(default_factory=dict, compare=False)
 
     @cached_property
@@ -58,7 +71,7 @@ class Parts:
     def division(self, op: Op, port: int, dim: int) -> Division | None:
         """How the op works on equal, consecutive parts of one dimension; None if it cannot."""
         key = likeness(op)
-        rule, by_factor = self._rules.get(key) or self._rules.setdefault(key, (_rule_of(op), {}))
+        rule, by_factor = self._rules.get(key) or self._rules.setdefault(key, (_rule_of(op, self.are_global), {}))
         if rule is None or not (factors := rule.ports[port][dim]):
             return None
         if factors[0] not in by_factor:
@@ -105,8 +118,8 @@ def parts_for(simulator: Simulator, count: int) -> Parts:
     return _known.setdefault(simulator, {}).setdefault(count, Parts(count, simulator.target.reassociate))
 
 
-def _rule_of(op: Op) -> Rule | None:
-    if op.name == "stablehlo.custom_call" or not is_pure(op):  # its rule spoke of the global call
+def _rule_of(op: Op, is_global: bool) -> Rule | None:
+    if (op.name == "stablehlo.custom_call" and not is_global) or not is_pure(op) or is_kept_composite(op):
         return None
     values = (*op.operands, *op.results)
     if any(value.type.opaque or value.type.is_quantized or not value.type.size for value in values):

@@ -1,0 +1,219 @@
+"""Makes a step fit: proposes to recompute, to offload, and to run in microbatches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from shardpass.cost.estimate import Economy
+from shardpass.graph.cloning import clone
+from shardpass.graph.module import Graph
+from shardpass.graph.ops import Function, blocks
+from shardpass.mlir.locations import position_of
+from shardpass.rules.lookup import rewrite_for
+from shardpass.solve.preparation import propagated
+from shardpass.solve.signature import Signatures
+from shardpass.stages import Annotated, PerDevice
+from shardpass.transforms.logical.simplify import simplify
+from shardpass.transforms.memory.batches import batches_of, cuts_of
+from shardpass.transforms.memory.microbatches import in_microbatches
+from shardpass.transforms.memory.stretches import tapes_of
+from shardpass.transforms.parts import Parts
+from shardpass.transforms.proposal import Proposal, Proposals
+from shardpass.tune.choosing import choose
+from shardpass.tune.evaluation import LEANER_AT_BEST, Candidate, Context, evaluate
+from shardpass.tune.ladder import Ladder, Means, Rung
+from shardpass.tune.objective import Figures, Objective
+from shardpass.tune.screening import promise, screen
+
+_HEADROOM = 0.06  # of the limit, left for what the overlap passes fetch ahead
+_MOST_SCREENS, _MOST_EVALUATIONS = 3, 3  # to correct the ladder's sum of bytes by a simulated peak
+_WORTH_TRYING = 0.02  # of the step: what must be at stake for another count of microbatches, or another evaluation
+_LEAST_FREED = 0.05  # of the peak. If twice the microbatches free less, and it still does not fit, more will not help
+
+
+class Outcome(NamedTuple):
+    """An annotated function, its code, and what was done to it for memory's sake."""
+
+    function: Function
+    candidate: Candidate
+    economies: tuple[Economy, ...]
+
+
+class Fitter:
+    """For one annotated function, which it owns. `plain` has its figures as it is."""
+
+    def __init__(self, function: Function, signatures: Signatures, objective: Objective, means: Means) -> None:
+        self.function, self._signatures, self._objective, self._means = function, signatures, objective, means
+        self._goal = objective.limit * (1 - _HEADROOM)
+        self.plain = self._screen(function)
+
+    def _screen(self, function: Function) -> Figures:
+        return screen(propagated(function, self._signatures), self._goal)
+
+    @cached_property
+    def _ladder(self) -> Ladder:
+        return Ladder(propagated(self.function, self._signatures), self._means)
+
+    @cached_property
+    def _lean(self) -> Figures:
+        rung = self._ladder.leanest
+        return screen(propagated(self._ladder.applied(rung), self._signatures), 0.0) if rung.changes else self.plain
+
+    @cached_property
+    def _allowed(self) -> float:
+        """The kept bytes at which the peak is expected to reach the goal."""
+        return self._ladder.leanest.kept + self._goal - self._lean.peak_bytes
+
+    @property
+    def _must_save(self) -> bool:
+        return not self._objective.fits(self.plain) and (self._means.recompute or self._means.offload)
+
+    @cached_property
+    def expected(self) -> Figures:
+        """Its figures once it is made to fit, as far as it can be."""
+        if not self._must_save:
+            return self.plain
+        lean, leanest, rung = self._lean, self._ladder.leanest, self._ladder.within(self._allowed)
+        peak = lean.peak_bytes + rung.kept - leanest.kept
+        return Figures(lean.seconds + rung.seconds - leanest.seconds, lean.exposed_seconds, peak)
+
+    @property
+    def has_overhead(self) -> bool:
+        """Whether it does not fit, or pays so much for that that microbatches might do better."""
+        if not self._must_save or not self._objective.fits(self.expected):
+            return not self._objective.fits(self.expected)
+        best = self._ladder.within(math.inf)
+        return self._ladder.within(self._allowed).seconds - best.seconds > _WORTH_TRYING * self.expected.seconds
+
+    def outcome(self, rate: Callable[[Function], Candidate]) -> Outcome:
+        """`rate` evaluates a function that it may change."""
+        outcomes: dict[Candidate, Outcome] = {}
+
+        def tried(rung: Rung | None) -> Candidate:
+            function = self._ladder.applied(rung) if rung and rung.changes else self.function
+            made = rate(replace(function, body=clone(function.body)))
+            outcomes[made] = Outcome(function, made, tuple(self._ladder.economies(rung)) if rung else ())
+            return made
+
+        def proposals(best: Candidate, allowed: float) -> Proposals[Candidate]:
+            """What is kept falls by what the last one held too much."""
+            latest, kept = best, math.inf
+            for _ in range(_MOST_EVALUATIONS):
+                if outcomes[latest].economies:
+                    allowed -= latest.peak_bytes - self._goal
+                if self._objective.fits(latest) or (rung := self._ladder.within(allowed)).kept >= kept:
+                    return
+                kept, allowed = rung.kept, min(allowed, rung.kept)
+                yield Proposal(latest := tried(rung))
+
+        def quicker() -> Proposals[Candidate]:
+            rung = self._ladder.within(math.inf)
+            if -rung.seconds > _WORTH_TRYING * self.plain.seconds:
+                yield Proposal(tried(rung))
+
+        if self._must_save and self.plain.peak_bytes > self._objective.limit * LEANER_AT_BEST:
+            first = tried(rung := self._calibrated())
+            return outcomes[choose(first, proposals(first, rung.kept), self._objective)[0]]
+        first = tried(None)
+        if not self._objective.fits(first) and (self._means.recompute or self._means.offload):
+            allowed = self._calibrated().kept - max(0.0, first.peak_bytes - max(self.plain.peak_bytes, self._goal))
+            return outcomes[choose(first, proposals(first, allowed), self._objective)[0]]
+        if self._means.recompute and any(any(tapes_of(block)) for block in blocks(self.function.body)):
+            return outcomes[choose(first, quicker(), self._objective)[0]]
+        return outcomes[first]
+
+    def _calibrated(self) -> Rung:
+        """The richest rung that a screen finds to fit; or else the leanest that was tried."""
+        allowed, screened = self._allowed, dict[float, tuple[Rung, Figures]]()
+        for _ in range(_MOST_SCREENS):
+            if (rung := self._ladder.within(allowed)).kept in screened:
+                break
+            screened[rung.kept] = rung, (figures := self._screen(self._ladder.applied(rung)))
+            if abs(room := self._goal - figures.peak_bytes) < _HEADROOM / 2 * self._goal:
+                break
+            allowed = rung.kept + room
+        most = self._goal * (1 + _HEADROOM / 2)
+        return min(screened.values(), key=lambda each: (max(each[1].peak_bytes, most), -each[0].kept))[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Batched:
+    """A function in `count` microbatches. The values that it sums over them are made at these locations."""
+
+    function: Function
+    count: int = 1
+    accumulated: tuple[Any, ...] = ()
+
+    def economies(self, own: Figures, whole: Figures) -> list[Economy]:
+        """`whole` are the figures without microbatches; both are before any other economy."""
+        if self.count == 1:
+            return []
+        freed, seconds = round(whole.peak_bytes - own.peak_bytes), own.seconds - whole.seconds
+        places = dict.fromkeys(position_of(loc) for loc in self.accumulated)
+        split = Economy(f"run in {self.count} microbatches", position_of(self.function.loc), freed, seconds)
+        return [split, *(Economy("accumulated", position, 0, 0.0) for position in places)]
+
+
+def batchings(function: Function, signatures: Signatures, means: Means) -> Iterator[Batched]:
+    """In ever more microbatches, each count a multiple of the last."""
+    target = signatures.context.target
+    has = target.capabilities
+    if not (means.microbatch and target.reassociate and has.may_add("while") and has.dynamic_offsets):
+        return
+    batches, count = batches_of(function.body, signatures.rule_of), 1
+    while batches and count < batches[0].size:
+        count *= next(factor for factor in range(2, batches[0].size + 1) if batches[0].size // count % factor == 0)
+        cut = next(cuts_of(function.body, batches, Parts(count, True, are_global=True), signatures.rule_of), None)
+        if cut is None and len(batches) == 1:
+            return
+        if cut is None:
+            batches, count = batches[1:], 1
+            continue
+        batches = [cut.batch]
+        body, summed = in_microbatches(function.body, cut, count)
+        simplify(body, rewrite_for)
+        yield Batched(replace(function, body=body), count, tuple(each.op.loc for each in summed if each.op))
+
+
+def is_worth_going_on(latest: Fitter, before: Fitter, limit: float) -> bool:
+    """To still more microbatches."""
+    (excess, seconds), (old_excess, old_seconds) = (promise(each.expected, limit) for each in (latest, before))
+    if old_excess:
+        return latest.has_overhead and excess < max(old_excess - _LEAST_FREED * limit, 1)
+    return latest.has_overhead and not excess and seconds < old_seconds
+
+
+def fit_memory(program: PerDevice, context: Context, means: Means) -> PerDevice:
+    """A program that holds too much is made again from its annotations. `context` is that of those."""
+    objective, solved = context.objective, program.solved
+    if solved is None or objective.fits(program.simulation(context.target)) or not any(means):
+        return program
+    graph, signatures = solved.graph, solved.problems[0].signatures
+    whole = Batched(graph.functions[0])
+    fitters = {whole: (before := Fitter(whole.function, signatures, objective, means))}
+    for each in batchings(whole.function, signatures, means) if before.has_overhead else ():
+        fitters[each] = Fitter(each.function, signatures, objective, means)
+        if not is_worth_going_on(fitters[each], before, objective.limit):
+            break
+        before = fitters[each]
+    best = min(fitters, key=lambda each: promise(fitters[each].expected, objective.limit))
+
+    def rate(function: Function) -> Candidate:
+        return evaluate(Annotated(with_entry(graph, function), signatures=signatures), context)
+
+    outcome = fitters[best].outcome(rate)
+    economies = (*best.economies(fitters[best].plain, fitters[whole].plain), *outcome.economies)
+    # What is done must bring it within the limit. Short of that, the user is better served by the plain warning.
+    if not economies or not objective.fits(outcome.candidate):
+        return program
+    return replace(outcome.candidate.code, economies=economies)
+
+
+def with_entry(graph: Graph, function: Function) -> Graph:
+    """A graph for one evaluation, which changes ops in place."""
+    others = [replace(each, body=clone(each.body)) for each in graph.functions[1:]]
+    return replace(graph, functions=[function, *others], annotated=True)
