@@ -70,6 +70,7 @@ PIPELINE = (
     Row(Phase.PROPAGATE, "unfold-reshapes"),
     Row(Phase.PROPAGATE, "fuse-ops"),
     Row(Phase.PROPAGATE, "propagate"),
+    Row(Phase.SEARCH, "follow-indices", _optimizing),
     Row(Phase.SEARCH, "fuse-stencils", _timed),
     Row(Phase.SEARCH, "choose-layouts", _optimizing, "keep_signature thorough"),
     Row(Phase.SEARCH, "restructure", _optimizing, "keep_signature thorough"),

@@ -11,6 +11,7 @@ import re
 import sys
 import time
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 from fuzzing.case import Case
@@ -35,6 +36,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=[], metavar="NAME", help="use only these")
     parser.add_argument("--target", help=f"optimise all for this target, or for one of {', '.join(MACHINES)}")
     parser.add_argument("--auto", action="store_true", help="strip most annotations, and plan them automatically")
+    parser.add_argument("--squeeze", action="store_true", help="recompute, offload and run in microbatches at any cost")
     parser.add_argument("--backend", choices=("xla", "interpreter", "iree"), default="xla", help="what runs them")
     parser.add_argument("--specialize", action="store_true", help="make a module for each device; not on XLA")
     parser.add_argument("--out", type=Path, default=Path("fuzz_failures"), help="where failures go (%(default)s)")
@@ -65,6 +67,7 @@ def main() -> int:
     cases = (generate(seed, arguments.families) for seed in arguments.seeds)
     cases = map(planned, cases) if arguments.auto else cases
     cases = (aimed(case, arguments.target) if arguments.target else case for case in cases)
+    cases = (replace(case, is_squeezed=arguments.squeeze) for case in cases)
     cases = (fitted(case, arguments.backend, arguments.specialize) for case in cases)
     if arguments.print:
         print("// -----\n".join(map(report, cases)))

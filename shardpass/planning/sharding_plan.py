@@ -75,7 +75,8 @@ class ShardingPlan:
         yield f"With these alone, simulated on {alone.target}: {step(alone)}"
         for each in self.constraints:
             gains = wording.gains(each.seconds, each.bytes)
-            yield f"  {gains} if the {each.type} made{at(each.position)} passes through {each.code}"
+            yield f"  With XLA's partitioner, about {gains} if the {each.type} made{at(each.position)} passes through"
+            yield f"    {each.code}"
         elsewhere = f", on the mesh {wording.mesh(self.whole.axes)}" * (self.whole.axes != self.axes)
         yield f"With the whole plan{elsewhere}: {step(whole)}"
         yield from (f"  {line}" for line in wording.economies(self.economies, at, _MAX_ECONOMIES))

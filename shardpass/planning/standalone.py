@@ -24,7 +24,7 @@ from shardpass.tune.drafting import AutoPlan, with_donors_alike
 _NEAR_ENOUGH = (
     0.03  # of the step: the error of the estimate. Specs within this of their plan need no rival or constraint
 )
-_WORK, _FEWEST_SCREENS = 60_000, 3  # ops that may be screened for rivals, and again for constraints
+_WORK, _FEWEST_SCREENS, _MOST_SCREENS = 60_000, 3, 16  # ops that may be screened for rivals, and again for constraints
 _MOST_CONSTRAINTS = 4  # as many as one would paste
 _VIEWS = ("stablehlo.transpose", "stablehlo.reshape", "stablehlo.convert")
 
@@ -54,20 +54,25 @@ class InnerConstraint:
 def best_specs(planned: Planned) -> Specs:
     """Those of the chosen plan, unless another's are plainly better."""
     planner, whole = planned.planner, planned.plans[0]
-    own = Specs(Rated(_alone(whole), planner), whole)
-    if _is_near(own.alone, whole):
+    own, objective = Specs(Rated(_alone(whole), planner), whole), planner.objective
+    if objective.fits(own.alone.estimate) and own.alone.estimate.seconds < whole.estimate.seconds * (1 + _NEAR_ENOUGH):
         return own
     rivals = {tuple(own.alone.plan.arguments): own}
     for parent in planner.screened:
         if len(rivals) <= _affordable(planned):
             rivals.setdefault(tuple((plan := _alone(parent)).arguments), Specs(Rated(plan, planner), parent))
-    best = min(rivals.values(), key=lambda each: each.alone.promise)
-    is_better = best is not own and planner.objective.prefers(best.alone.estimate, own.alone.estimate, _NEAR_ENOUGH)
-    return best if is_better else own
+    # A screen may overlook what the layout search does for specs, so those of the simplest plan are tried as well.
+    fitting = [each for each in rivals.values() if each is not own and not each.alone.promise[0]]
+    simplest = min(fitting, key=lambda each: (each.parent.plan.intricacy, each.parent.promise), default=own)
+    best = own
+    for rival in dict.fromkeys((simplest, min(rivals.values(), key=lambda each: each.alone.promise))):
+        if rival is not best and objective.prefers(rival.alone.estimate, best.alone.estimate, _NEAR_ENOUGH):
+            best = rival
+    return best
 
 
 def _affordable(planned: Planned) -> int:
-    return max(_FEWEST_SCREENS, min(_WORK // (len(list(walk(planned.planner.function.body))) or 1), 16))
+    return max(_FEWEST_SCREENS, min(_WORK // planned.planner.size, _MOST_SCREENS))
 
 
 def _is_near(alone: Rated, parent: Rated) -> bool:
@@ -102,8 +107,11 @@ def _layouts(plan: AutoPlan, rated: Rated) -> dict[Value, Layout]:
 
 
 def inner_constraints(specs: Specs, planned: Planned) -> list[InnerConstraint]:
-    """Each goes where propagation first leaves the plan, and is kept if the step, with those before it, gains."""
-    current, parent, objective = specs.alone, specs.parent, planned.planner.objective
+    """Each goes where propagation first leaves the plan, and is kept if the step, with those before it, gains.
+
+    That is judged by the screen, which follows the propagated layouts, as XLA's partitioner does.
+    """
+    current, parent = specs.alone, specs.parent
     if parent.planner is not planned.planner:  # its values are those of microbatches
         return []
     wanted, tried, found = _layouts(parent.plan, parent), set[Position | None](), list[InnerConstraint]()
@@ -120,12 +128,10 @@ def inner_constraints(specs: Specs, planned: Planned) -> list[InnerConstraint]:
             rival = Rated(
                 replace(current.plan, hints={**current.plan.hints, **dict.fromkeys(values, stated)}), current.planner
             )
-            if rival.promise < current.promise and objective.prefers(
-                rival.estimate, current.estimate, _NEAR_ENOUGH / 3
-            ):
+            (excess, before), (own_excess, after) = current.promise, rival.promise
+            if (own_excess, after) < (excess, before * (1 - _NEAR_ENOUGH / 3)):
                 spec = str(Spec.of(parent.planner.graph.devices.sharding(stated)))
-                seconds = current.estimate.seconds - rival.estimate.seconds
-                freed = current.estimate.peak_bytes - rival.estimate.peak_bytes
+                seconds, freed = before - after, round(current.fitter.plain.peak_bytes - rival.fitter.plain.peak_bytes)
                 found.append(InnerConstraint(position, repr(values[0].type), spec, seconds, freed))
                 current = rival
     return found

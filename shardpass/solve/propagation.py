@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from operator import itemgetter
 from typing import Any
 
@@ -36,9 +36,11 @@ class _Task:
         self.settled: StepTable | None = None
 
 
-def propagate(problem: Problem) -> None:
-    """Set the `layout` of every edge."""
+def propagate(problem: Problem, leading: Collection[Edge] = ()) -> None:
+    """Set the `layout` of every edge. The annotations of the `leading` ones come before all others."""
     edges, stated = problem.edges.values(), _annotations(problem)
+    for edge, annotation in stated.items() if leading else ():
+        stated[edge] = annotation._replace(priorities=tuple(p + (edge not in leading) for p in annotation.priorities))
     ranks = [edge.type.rank for edge in edges]
     blank = {rank: State(Layout.replicated(rank), (True,) * rank, 0) for rank in set(ranks)}
     states: list[Any] = [None, *map(blank.__getitem__, ranks)]

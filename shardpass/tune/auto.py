@@ -16,7 +16,7 @@ from itertools import islice
 from shardpass.cost.estimate import Economy, Estimate, estimate_of
 from shardpass.errors import ShardpassError
 from shardpass.graph.module import Graph
-from shardpass.graph.ops import Function
+from shardpass.graph.ops import Function, walk
 from shardpass.placement.devices import by_mesh_axis
 from shardpass.placement.sharding import Mesh
 from shardpass.solve.composites import composite_rule
@@ -37,9 +37,9 @@ from shardpass.tune.sketches import Sketch, Sketcher
 # Ops that may be lowered and simulated in all, and the least and most plans that are. It bounds the search by work.
 _WORK, _FEWEST_PLANS, _MOST_PLANS = 20_000, 3, 10
 _RESTORED = 2  # the least sketches that are tried with every way to store the arguments
-_FINALISTS = 3  # plans that are evaluated, which takes several times as long
-# Shares of the step, for which a plan may take the place of a leaner one; and of one that is simpler to write.
-_LEAST_GAIN, _WORTH_AN_AXIS = 0.01, 0.02
+_FINALISTS = 3  # plans that are evaluated, which takes several times as long; one fewer for a large program
+# A share of the step, for which a plan may take the place of a leaner one, or of one that is simpler to write.
+_LEAST_GAIN = 0.01
 _PER_INTRICACY = 0.005  # of the step, in the screen
 _NEAR = 0.05  # of the step: the usual gap between a screen and an evaluation
 
@@ -105,6 +105,11 @@ class Planner:
         self.context, self.names_mesh = context, names_mesh
         self.screened: list[Rated] = []  # the most promising first
 
+    @cached_property
+    def size(self) -> int:
+        """In ops."""
+        return max(1, sum(1 for _ in walk(self.function.body)))
+
     def evaluated(self, function: Function) -> Candidate:
         graph = with_entry(self.graph, function)
         graph.annotated = graph.devices.size > 1 or len(function.body.ops) != len(self.graph.functions[0].body.ops)
@@ -128,7 +133,7 @@ class Planner:
         distinct: dict[tuple[str, ...], Rated] = {}
         for each in ranked:
             distinct.setdefault(tuple(f"{figure:.3g}" for figure in each.fitter.expected), each)
-        finalists = list(islice(distinct.values(), _FINALISTS))
+        finalists = list(islice(distinct.values(), _FINALISTS - (self.size > _WORK / _FINALISTS)))
         # Of the near ones, the simplest and then the leanest goes first. Where memory is short, the quickest does.
         is_tight, (excess, seconds) = not self.objective.fits(finalists[0].fitter.plain), finalists[0].promise
         near = [each for each in finalists if each.promise <= (excess, seconds * (1 + _NEAR * (not is_tight)))]
@@ -139,8 +144,7 @@ class Planner:
         def proposals(best: Candidate) -> Proposals[Candidate]:
             for each in others:
                 holder, is_hopeless = evaluated[best], each.promise[0] and self.objective.fits(best)
-                more_axes = each.plan.intricacy - holder.plan.intricacy
-                gain = _WORTH_AN_AXIS if more_axes > 0 else _LEAST_GAIN * (more_axes == 0)
+                gain = _LEAST_GAIN * (each.plan.intricacy >= holder.plan.intricacy)
                 hope = _at_best(each.fitter.expected, holder.fitter.expected, best)
                 if not (is_tight and is_hopeless) and self.objective.prefers(hope, best, gain):
                     with each.named():

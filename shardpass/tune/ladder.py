@@ -172,13 +172,13 @@ class Ladder:
             for value in stretch.stored(keeping.again)
             if not value.type.opaque and (stretch.tape or value not in stretch.block.results)
         ]
-        freed = seconds = 0.0
+        freed, seconds, least = 0.0, 0.0, _LEAST_MOVED * min(excess, rung.kept)
         for size, stretch, value in sorted(movable, key=lambda each: -each[0]):
-            if freed < excess and size > _LEAST_MOVED * excess:
+            if freed < excess and size > least:
                 hosted[stretch].add(value)
                 freed, seconds = freed + size, seconds + self._round_trip(size) * stretch.runs
         for size, argument, result in sorted(self._movable_state(), key=lambda each: -each[0]):
-            if freed < excess and size > _LEAST_MOVED * excess:
+            if freed < excess and size > least:
                 state[argument] = result
                 freed, seconds = freed + size, seconds + self._round_trip(size)
         choices = {each: own._replace(hosted=frozenset(hosted[each])) for each, own in rung.choices.items()}

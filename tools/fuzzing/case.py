@@ -48,6 +48,7 @@ class Case:
     results: tuple[Port, ...]
     notes: Mapping[int, str]
     options: Mapping[str, Any]
+    is_squeezed: bool = False
 
     @property
     def source(self) -> str:

@@ -12,6 +12,7 @@ import numpy as np
 
 import shardpass
 from fuzzing.case import Case, Port
+from fuzzing.squeezing import squeezed
 from fuzzing.tensors import ARGUMENT_BOUND, TOLERANCE
 from shardpass.errors import ShardpassError
 from shardpass.graph.attrs import Attrs
@@ -86,7 +87,10 @@ class Examiner:
 def examine(case: Case, backend: str, announce: Callable[[str], None]) -> Failure | None:
     announce(_PARTITIONING)
     try:
-        result = shardpass.partition(case.source, **case.options)
+        if case.is_squeezed:
+            result = squeezed(case.source, case.seed, **case.options)[0]
+        else:
+            result = shardpass.partition(case.source, **case.options)
         result.module.operation.verify()
         code: bytes | list[bytes] = result.bytecode()
         if "device" in case.options:

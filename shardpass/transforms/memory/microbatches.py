@@ -119,9 +119,10 @@ class _Loop:
             elif op.name == IOTA and op.result in self._dims:
                 made = [self._iota(b, op)]
             else:
-                b.ops.append(copy := clone_op(op, {v: self._part(b, v, self._dims.get(v)) for v in op.operands}))
-                if isinstance(op, ConstraintOp) and op.results and op.result in self._dims:
-                    copy.operands = [self._part(b, op.operands[0], self._dims[op.result])]
+                is_cut = isinstance(op, ConstraintOp) and op.results and op.result in self._dims
+                operands = {v: self._part(b, v, self._dims.get(op.result if is_cut else v)) for v in op.operands}
+                b.ops.append(copy := clone_op(op, operands))
+                if is_cut:
                     copy.result.type = copy.operands[0].type
                 made = copy.results
             self._parts.update(zip(op.results, made))
