@@ -120,8 +120,8 @@ def test_annotations_and_the_mesh_hold(large):
 def test_where_nothing_fits_the_error_says_what_would(large):
     with pytest.raises(shardpass.ShardpassError, match=r"no plan fits 2 devices.* more than .* largest value") as error:
         shardpass.partition(large, target="h100", auto=True, num_partitions=2, memory_budget=10**9)
-    enough = int(re.search(r"About (\d+) devices", error.value.message)[1])
-    result = shardpass.partition(large, target="h100", auto=True, num_partitions=2 * enough, memory_budget=10**9)
+    enough = int(re.search(r"A plan for (\d+) devices fits", error.value.message)[1])
+    result = shardpass.partition(large, target="h100", auto=True, num_partitions=enough, memory_budget=10**9)
     assert result.estimate.peak_bytes <= 10**9
 
 

@@ -74,8 +74,9 @@ class ShardingPlan:
         at = Paths([each.position for each in self.constraints] + [each.position for each in self.economies]).at
         yield f"With these alone, simulated on {alone.target}: {step(alone)}"
         for each in self.constraints:
-            gains = wording.gains(each.seconds, each.bytes)
-            yield f"  With XLA's partitioner, about {gains} if the {each.type} made{at(each.position)} passes through"
+            gains = [f"{each.share:.0%} of the step"] * (each.share > 0) + [size(each.bytes)] * (each.bytes > 0)
+            subject = f"the {each.type} made{at(each.position)}"
+            yield f"  With XLA's partitioner, save about {' and '.join(gains)} by passing {subject} through"
             yield f"    {each.code}"
         elsewhere = f", on the mesh {wording.mesh(self.whole.axes)}" * (self.whole.axes != self.axes)
         yield f"With the whole plan{elsewhere}: {step(whole)}"

@@ -21,9 +21,8 @@ from shardpass.toolkit.specs import Spec
 from shardpass.tune.auto import Planned, Rated
 from shardpass.tune.drafting import AutoPlan, with_donors_alike
 
-_NEAR_ENOUGH = (
-    0.03  # of the step: the error of the estimate. Specs within this of their plan need no rival or constraint
-)
+# A share of the step: the error of the estimate. Specs within this of their plan need no rival or constraint.
+_NEAR_ENOUGH = 0.03
 _WORK, _FEWEST_SCREENS, _MOST_SCREENS = 60_000, 3, 16  # ops that may be screened for rivals, and again for constraints
 _MOST_CONSTRAINTS = 4  # as many as one would paste
 _VIEWS = ("stablehlo.transpose", "stablehlo.reshape", "stablehlo.convert")
@@ -38,12 +37,15 @@ class Specs(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class InnerConstraint:
-    """The value of this `type`, made at `position`, should have this `spec`. That saves `seconds`, and `bytes`."""
+    """The value of this `type`, made at `position`, should have this `spec`.
+
+    Where the layouts are only propagated, as by XLA, that saves a `share` of the step, and so many `bytes`.
+    """
 
     position: Position | None
     type: str
     spec: str
-    seconds: float
+    share: float
     bytes: int
 
     @property
@@ -131,8 +133,8 @@ def inner_constraints(specs: Specs, planned: Planned) -> list[InnerConstraint]:
             (excess, before), (own_excess, after) = current.promise, rival.promise
             if (own_excess, after) < (excess, before * (1 - _NEAR_ENOUGH / 3)):
                 spec = str(Spec.of(parent.planner.graph.devices.sharding(stated)))
-                seconds, freed = before - after, round(current.fitter.plain.peak_bytes - rival.fitter.plain.peak_bytes)
-                found.append(InnerConstraint(position, repr(values[0].type), spec, seconds, freed))
+                share, freed = 1 - after / before, round(current.fitter.plain.peak_bytes - rival.fitter.plain.peak_bytes)
+                found.append(InnerConstraint(position, repr(values[0].type), spec, share, freed))
                 current = rival
     return found
 

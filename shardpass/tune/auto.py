@@ -27,11 +27,11 @@ from shardpass.transforms.proposal import Proposal, Proposals
 from shardpass.tune.choosing import choose
 from shardpass.tune.drafting import AutoPlan, Drafter
 from shardpass.tune.evaluation import Candidate, Context, Decided, evaluate
-from shardpass.tune.fitting import Batched, Fitter, Outcome, batchings, is_worth_going_on, with_entry
+from shardpass.tune.fitting import Batched, Fitter, Outcome, batchings, rounds, with_entry
 from shardpass.tune.ladder import Means
 from shardpass.tune.objective import Figures, Score
 from shardpass.tune.roles import DATA, named_mesh
-from shardpass.tune.screening import UNHIDDEN, promise
+from shardpass.tune.screening import UNHIDDEN
 from shardpass.tune.sketches import Sketch, Sketcher
 
 # Ops that may be lowered and simulated in all, and the least and most plans that are. It bounds the search by work.
@@ -62,7 +62,7 @@ class Rated:
     @property
     def promise(self) -> tuple[float, float]:
         """The simpler of two plans counts as a little quicker."""
-        excess, seconds = promise(self.fitter.expected, self.planner.objective.limit)
+        excess, seconds = self.fitter.promise
         return excess, seconds * (1 + _PER_INTRICACY * self.plan.intricacy)
 
     @cached_property
@@ -118,16 +118,21 @@ class Planner:
 
     def best(self, means: Means = AS_IT_IS) -> list[Rated]:
         """The chosen plan, and then its rivals."""
-        every = self._screen(means)
-        before = every[0].fitter
-        for batched in batchings(self.function, self.signatures, means) if before.has_overhead else ():
+        found: list[Rated] = []
+        for ways in rounds(self._screens(means), lambda each: each.fitter):
+            ranked = self._decided(sorted(ways, key=lambda each: each.promise))
+            with ranked[0].named():
+                if self.objective.fits(ranked[0].outcome.candidate):
+                    return ranked
+                found = min(found or ranked, ranked, key=lambda each: each[0].outcome.candidate.peak_bytes)
+        return found
+
+    def _screens(self, means: Means) -> Iterator[list[Rated]]:
+        yield self._screen(means)
+        for batched in batchings(self.function, self.signatures, means):
             planner = Planner(self.graph, self.context, self.names_mesh, batched)
             planner.signatures = self.signatures
-            every = every + planner._screen(means)
-            if not is_worth_going_on(latest := planner.screened[0].fitter, before, self.objective.limit):
-                break
-            before = latest
-        return self._decided(sorted(every, key=lambda each: each.promise))
+            yield planner._screen(means)
 
     def _decided(self, ranked: list[Rated]) -> list[Rated]:
         distinct: dict[tuple[str, ...], Rated] = {}
@@ -150,11 +155,16 @@ class Planner:
                     with each.named():
                         evaluated[each.outcome.candidate] = each
                         best = yield Proposal(each.outcome.candidate, least_gain=gain)
+            if self.size <= _WORK / _MOST_PLANS and not is_tight:  # the hints may bar what the layout search would find
+                bare = replace(evaluated[best], plan=replace(evaluated[best].plan, hints={}))
+                with bare.named():
+                    evaluated[bare.outcome.candidate] = bare
+                    yield Proposal(bare.outcome.candidate)
 
         with first.named():  # the passes of overlap run late, and follow the mesh's axes
             start = first.outcome.candidate
             chosen = evaluated[choose(start, proposals(start), self.objective)[0]]
-        return [chosen, *(each for each in finalists if each is not chosen)]
+        return [chosen, *(each for each in finalists if each.plan.arguments is not chosen.plan.arguments)]
 
     def _screen(self, means: Means) -> list[Rated]:
         runs = by_mesh_axis(self.graph.devices.grids[0].axes)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, NamedTuple
+from functools import cache, cached_property
+from itertools import chain
+from typing import Any, NamedTuple, TypeVar
 
 from shardpass.cost.estimate import Economy
 from shardpass.graph.cloning import clone
@@ -33,6 +34,8 @@ _HEADROOM = 0.06  # of the limit, left for what the overlap passes fetch ahead
 _MOST_SCREENS, _MOST_EVALUATIONS = 3, 3  # to correct the ladder's sum of bytes by a simulated peak
 _WORTH_TRYING = 0.02  # of the step: what must be at stake for another count of microbatches, or another evaluation
 _LEAST_FREED = 0.05  # of the peak. If twice the microbatches free less, and it still does not fit, more will not help
+
+Screened = TypeVar("Screened")
 
 
 class Outcome(NamedTuple):
@@ -79,13 +82,23 @@ class Fitter:
             return self.plain
         lean, leanest, rung = self._lean, self._ladder.leanest, self._ladder.within(self._allowed)
         peak = lean.peak_bytes + rung.kept - leanest.kept
+        if rung.kept < leanest.kept:  # what is offloaded comes back, and may be there at the peak
+            peak = max(peak, self._screen(self._ladder.applied(self._ladder.within(-math.inf))).peak_bytes)
         return Figures(lean.seconds + rung.seconds - leanest.seconds, lean.exposed_seconds, peak)
+
+    @property
+    def promise(self) -> tuple[float, float]:
+        return promise(self.expected, self._objective.limit)
+
+    @property
+    def should_fit(self) -> bool:
+        return self._objective.fits(self.expected)
 
     @property
     def has_overhead(self) -> bool:
         """Whether it does not fit, or pays so much for that that microbatches might do better."""
-        if not self._must_save or not self._objective.fits(self.expected):
-            return not self._objective.fits(self.expected)
+        if not self._must_save or not self.should_fit:
+            return not self.should_fit
         best = self._ladder.within(math.inf)
         return self._ladder.within(self._allowed).seconds - best.seconds > _WORTH_TRYING * self.expected.seconds
 
@@ -179,38 +192,55 @@ def batchings(function: Function, signatures: Signatures, means: Means) -> Itera
         yield Batched(replace(function, body=body), count, tuple(each.op.loc for each in summed if each.op))
 
 
-def is_worth_going_on(latest: Fitter, before: Fitter, limit: float) -> bool:
-    """To still more microbatches."""
-    (excess, seconds), (old_excess, old_seconds) = (promise(each.expected, limit) for each in (latest, before))
+def rounds(by_count: Iterable[list[Screened]], fitter: Callable[[Screened], Fitter]) -> Iterator[list[Screened]]:
+    """Ways to run a step are given for ever more microbatches, the best first. These are the ones worth comparing.
+
+    A caller who finds that none fits, though the screen said so, asks again and gets ways with more microbatches.
+    """
+    ways: list[Screened] = []
+    before: Fitter | None = None
+    for own in by_count:
+        ways += own
+        if not _is_worth_going_on(latest := fitter(own[0]), before):
+            yield ways
+            if not any(fitter(each).should_fit for each in ways):
+                return
+            ways = []
+        before = latest
+    yield from filter(None, [ways])
+
+
+def _is_worth_going_on(latest: Fitter, before: Fitter | None) -> bool:
+    if before is None or not latest.has_overhead:
+        return latest.has_overhead
+    (excess, seconds), (old_excess, old_seconds) = latest.promise, before.promise
     if old_excess:
-        return latest.has_overhead and excess < max(old_excess - _LEAST_FREED * limit, 1)
-    return latest.has_overhead and not excess and seconds < old_seconds
+        return excess < max(old_excess - _LEAST_FREED * (before.expected.peak_bytes - old_excess), 1)
+    return not excess and seconds < old_seconds
 
 
 def fit_memory(program: PerDevice, context: Context, means: Means) -> PerDevice:
-    """A program that holds too much is made again from its annotations. `context` is that of those."""
+    """A program that holds too much is made again from its annotations. `context` is that of those.
+
+    What is done must bring it within the limit. Short of that, the user is better served by the plain warning.
+    """
     objective, solved = context.objective, program.solved
     if solved is None or objective.fits(program.simulation(context.target)) or not any(means):
         return program
     graph, signatures = solved.graph, solved.problems[0].signatures
     whole = Batched(graph.functions[0])
-    fitters = {whole: (before := Fitter(whole.function, signatures, objective, means))}
-    for each in batchings(whole.function, signatures, means) if before.has_overhead else ():
-        fitters[each] = Fitter(each.function, signatures, objective, means)
-        if not is_worth_going_on(fitters[each], before, objective.limit):
-            break
-        before = fitters[each]
-    best = min(fitters, key=lambda each: promise(fitters[each].expected, objective.limit))
+    fitter = cache(lambda each: Fitter(each.function, signatures, objective, means))
 
     def rate(function: Function) -> Candidate:
         return evaluate(Annotated(with_entry(graph, function), signatures=signatures), context)
 
-    outcome = fitters[best].outcome(rate)
-    economies = (*best.economies(fitters[best].plain, fitters[whole].plain), *outcome.economies)
-    # What is done must bring it within the limit. Short of that, the user is better served by the plain warning.
-    if not economies or not objective.fits(outcome.candidate):
-        return program
-    return replace(outcome.candidate.code, economies=economies)
+    for ways in rounds(([each] for each in chain([whole], batchings(whole.function, signatures, means))), fitter):
+        best = min(ways, key=lambda each: fitter(each).promise)
+        outcome = fitter(best).outcome(rate)
+        economies = (*best.economies(fitter(best).plain, fitter(whole).plain), *outcome.economies)
+        if economies and objective.fits(outcome.candidate):
+            return replace(outcome.candidate.code, economies=economies)
+    return program
 
 
 def with_entry(graph: Graph, function: Function) -> Graph:

@@ -75,7 +75,7 @@ def lineages(module: ir.Module, entry: ir.Operation) -> list[Lineage]:
         if len(op.results) and any(map(is_float, op.operands)):
             freedom = freedom_of(op)
             parts.append(Lineage(computed=freedom is not Freedom.NONE))
-        if op.name in _ANY_ALGORITHM or _is_grouped(op) or _is_unordered(op):
+        if op.name in _ANY_ALGORITHM or _is_solver(op) or _is_grouped(op) or _is_unordered(op):
             parts.append(Lineage(needs_finite=True))
         if len(op.regions):
             nested = [inner for region in op.regions for block in region.blocks for inner in editing.ops_of(block)]
@@ -94,6 +94,11 @@ def _has_loose_zeros(op: ir.Operation, freedom: Freedom, operands: Sequence[Line
 
 def _compares_floats(op: ir.Operation) -> bool:
     return op.name == "stablehlo.compare" and isinstance(op.operands[0].type.element_type, ir.FloatType)
+
+
+def _is_solver(op: ir.Operation) -> bool:
+    """LAPACK's routines are those that JAX calls for a factorisation or a solve."""
+    return editing.target(op).startswith("lapack_")
 
 
 def _is_grouped(op: ir.Operation) -> bool:
