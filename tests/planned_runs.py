@@ -18,9 +18,10 @@ QUICK = {"target": MACHINES["quick_network"]}
 
 def filled(abstract):
     random = np.random.default_rng(0)
-    spread = lambda each: (
-        random.normal(0, 0.2, each.shape) if each.dtype.kind == "f" else random.integers(0, 20, each.shape)
-    )  # noqa: E731
+
+    def spread(each):
+        return random.normal(0, 0.2, each.shape) if each.dtype.kind == "f" else random.integers(0, 20, each.shape)
+
     return jax.tree.map(lambda each: spread(each).astype(each.dtype), abstract)
 
 

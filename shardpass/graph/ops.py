@@ -52,10 +52,11 @@ DEVICE_ID = "shardpass.device"  # the device of a maximal sharding, which alone 
 FILLED = "shardpass.filled"  # the share of a ragged product's rows that are expected to be in a group
 ORIGINAL = "shardpass.original"  # clones the MLIR op, as the bindings cannot hold a complex dense attribute
 POSITIONS = "shardpass.positions"  # the operand of an argmax that counts along the reduced dimension
+PLACE_ONLY = "shardpass.place_only"  # on an argmax of which nothing reads the maximum itself
 ACTS_AS = "shardpass.acts_as"  # what the target says of a custom call: "identity" or "pointwise"
 MARKS = "shardpass.marks"  # the number of the argument that such an identity is applied to
 IN_TURN = "shardpass.in_turn"  # on a loop whose trips must not overlap, as each fills the memory
-UNWRITTEN = frozenset({IN_TURN, TUPLES, CAPTURED, DEVICE_ID, FILLED, ORIGINAL, POSITIONS, ACTS_AS, MARKS})
+UNWRITTEN = frozenset({IN_TURN, TUPLES, CAPTURED, DEVICE_ID, FILLED, ORIGINAL, POSITIONS, PLACE_ONLY, ACTS_AS, MARKS})
 
 # Tuples are flattened on reading. A nesting is None for a leaf, and a tuple of nestings for a tuple.
 Nesting = tuple["Nesting", ...] | None

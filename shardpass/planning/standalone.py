@@ -133,7 +133,10 @@ def inner_constraints(specs: Specs, planned: Planned) -> list[InnerConstraint]:
             (excess, before), (own_excess, after) = current.promise, rival.promise
             if (own_excess, after) < (excess, before * (1 - _NEAR_ENOUGH / 3)):
                 spec = str(Spec.of(parent.planner.graph.devices.sharding(stated)))
-                share, freed = 1 - after / before, round(current.fitter.plain.peak_bytes - rival.fitter.plain.peak_bytes)
+                share, freed = (
+                    1 - after / before,
+                    round(current.fitter.plain.peak_bytes - rival.fitter.plain.peak_bytes),
+                )
                 found.append(InnerConstraint(position, repr(values[0].type), spec, share, freed))
                 current = rival
     return found

@@ -1,7 +1,8 @@
 """The place of a maximum or a minimum along a split dimension, by two reductions that are spelled like the program's.
 
 Back ends know an argmax only by its shape: that body, over values and an iota. So each shard runs it on its tile,
-and a second one picks among the shards' winners.
+and a second one picks among the shards' winners. Or else two all_reduces do: of the extremum, and of the first place
+that has it.
 """
 
 from __future__ import annotations
@@ -15,10 +16,11 @@ from typing import Any, NamedTuple
 from shardpass.analysis.affine import Affine, elements_of
 from shardpass.analysis.constants import splat_of
 from shardpass.graph.builder import Builder
-from shardpass.graph.ops import POSITIONS, Block, Op, Value
+from shardpass.graph.ops import PLACE_ONLY, POSITIONS, Block, Op, Value
 from shardpass.placement.layout import count
 from shardpass.rules.index_maps import along
 from shardpass.rules.rule import Site
+from shardpass.spmd.builder import DeviceBuilder
 
 _MOST_SELECTS = 16  # shards; among more, a gather is shorter than a select for each
 _OPS: dict[str, Callable[..., Any]] = {
@@ -48,19 +50,19 @@ def positions_port(op: Op) -> int | None:
     counters = Affine.counters(shape)
     for port in (1, 0):
         counts = elements_of(op.operands[port], counters, shape) == counters[dims[0]]
-        if counts and splat_of(op.operands[2 + port]) == 0 and _keeps_first_extremum(op.regions[0], port):
+        if counts and splat_of(op.operands[2 + port]) == 0 and _extremum_of(op.regions[0], port):
             return port
     return None
 
 
-def _keeps_first_extremum(body: Block, port: int) -> bool:
-    """The body only compares, so two values and two positions show all that it does."""
+def _extremum_of(body: Block, port: int) -> str | None:
+    """That of which it keeps the first. The body only compares, so two values and two positions show all it does."""
 
     def agrees(sign: int) -> bool:
         pairs = itertools.product(itertools.product((0, 1), (0, 1)), repeat=2)
         return all(_outcome(body, port, a, b) == min(a, b, key=lambda p: (sign * p[0], p[1])) for a, b in pairs)
 
-    return agrees(1) or agrees(-1)
+    return "minimum" if agrees(1) else "maximum" if agrees(-1) else None
 
 
 def _keeps_nan(body: Block, port: int) -> bool:
@@ -106,15 +108,28 @@ def first_extremum(site: Site) -> Sequence[Value] | None:
         return None
     order = 1 if port else -1
 
-    def winners(candidates: Value, dim: int) -> list[Value]:
+    def winners(b: Builder, candidates: Value, dim: int, inits: Sequence[Value]) -> list[Value]:
         places = b.iota(candidates.type.with_element(element), dim)
         return b.reduce([candidates, places][::order], inits, [dim], body)[::order]
 
-    best, place = winners(b.mask_padding(values, dim, op.operands[0].shape[dim], axes, inits[1 - port]), dim)
+    best, place = winners(b, b.mask_padding(values, dim, op.operands[0].shape[dim], axes, inits[1 - port]), dim, inits)
     place = b.binary("add", place, b.convert(b.offset(axes, tile), element))
-    bests, places = (b.all_gather(b.reshape(each, (1, *each.shape)), 0, axes) for each in (best, place))
-    best, shard = winners(bests, 0)
-    return [best, _of_shard(b, places, shard)][::order]
+
+    def gathered(b: DeviceBuilder, best: Value, place: Value, *inits: Value) -> list[Value]:
+        bests, places = (b.all_gather(b.reshape(each, (1, *each.shape)), 0, axes) for each in (best, place))
+        best, shard = winners(b, bests, 0, inits)
+        return [best, _of_shard(b, places, shard)]
+
+    def reduced(b: DeviceBuilder, best: Value, place: Value, *_: Value) -> list[Value]:
+        overall = b.all_reduce(best, axes, _extremum_of(body, port) or "")
+        wins = b.compare("EQ", best, overall)
+        wins = b.binary("or", wins, b.compare("NE", best, best)) if best.type.is_float else wins
+        return [overall, b.all_reduce(b.select(wins, place, place.type.integer_range[1]), axes, "minimum")]
+
+    # An extremum between devices keeps NaN, but not its bits, so it serves only to find the place.
+    is_exact = values.type.is_integer or (values.type.is_float and PLACE_ONLY in op.attrs and _keeps_nan(body, port))
+    may_reduce = is_exact and not b.context.target.capabilities.limits_collectives
+    return b.cheapest([best, place, *inits], gathered, *[reduced] * may_reduce)[::order]
 
 
 def _of_shard(b: Builder, stack: Value, shard: Value) -> Value:

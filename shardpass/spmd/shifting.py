@@ -51,6 +51,17 @@ class Read(NamedTuple):
         iota = b.iota((start.type if isinstance(start, Value) else INDEX).with_shape((self.length,)))
         return b.binary("add", iota, start)
 
+    def narrowed(self) -> Read | None:
+        """Of only the part of each window that the segment reaches, if that is at most half."""
+        starts = list(map(self.start, range(count(self.axes))))
+        parts = [self.segment.clipped(start, min(start + self.length, self.size)) for start in starts]
+        length = max((part.last + 1 - part.start for part in parts if part.length), default=self.length)
+        own = (
+            min(part.start, start + self.length - length) if part.length else start
+            for part, start in zip(parts, starts)
+        )
+        return self._replace(length=length, starts=tuple(own)) if 0 < 2 * length <= self.length else None
+
     def needs(self) -> list[Interval | None]:
         """The source positions that each shard needs."""
         starts = map(self.start, range(count(self.axes)))
@@ -79,9 +90,11 @@ def fetch(
     All requests name the same dimensions, and what several of them need is sent once.
     """
     pools: dict[int, list[list[_Stretch]]] = {}
+    every = {dim: list(dict.fromkeys(request[dim] for request in requests)) for dim in requests[0]}
+    thin = {dim: own for dim, reads in every.items() if len(every) > 1 == len(reads) and (own := reads[0].narrowed())}
     # Dimensions that shrink go first, so that later messages are thin. Going one by one brings the corners along.
-    for dim in sorted(requests[0], key=lambda d: max(request[d].length for request in requests) / value.shape[d]):
-        reads = list(dict.fromkeys(request[dim] for request in requests))
+    for dim in sorted(every, key=lambda d: max(thin.get(d, read).length for read in every[d]) / value.shape[d]):
+        reads = [thin[dim]] if dim in thin else every[dim]
         if held[dim]:
             value, spans = _pool(b, value, dim, shape[dim], reads[0].axes, _needs(reads), _lattice(reads))
         else:
@@ -90,6 +103,10 @@ def fetch(
             value = _pick(b, value, dim, spans, reads[0])
         else:
             pools[dim] = spans
+    for dim, own in thin.items():
+        (read,) = every[dim]
+        starts = [need and read.start(shard) - own.start(shard) for shard, need in enumerate(own.needs())]
+        value = slide(b, value, dim, read.axes, starts, read.length)
     windows = []
     for request in requests:
         window = value

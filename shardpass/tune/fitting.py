@@ -18,8 +18,8 @@ from shardpass.rules.lookup import rewrite_for
 from shardpass.solve.preparation import propagated
 from shardpass.solve.signature import Signatures
 from shardpass.stages import Annotated, PerDevice
+from shardpass.transforms.batches import batches_of, cuts_of
 from shardpass.transforms.logical.simplify import simplify
-from shardpass.transforms.memory.batches import batches_of, cuts_of
 from shardpass.transforms.memory.microbatches import in_microbatches
 from shardpass.transforms.memory.stretches import tapes_of
 from shardpass.transforms.parts import Parts
@@ -187,7 +187,7 @@ def batchings(function: Function, signatures: Signatures, means: Means) -> Itera
             batches, count = batches[1:], 1
             continue
         batches = [cut.batch]
-        body, summed = in_microbatches(function.body, cut, count)
+        body, summed = in_microbatches(function.body, cut)
         simplify(body, rewrite_for)
         yield Batched(replace(function, body=body), count, tuple(each.op.loc for each in summed if each.op))
 

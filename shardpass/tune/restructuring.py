@@ -14,8 +14,12 @@ from shardpass.solve.problem import Node
 from shardpass.solve.seed import seed
 from shardpass.stages import Solved
 from shardpass.target.target import DEFAULT_BANDWIDTH
+from shardpass.transforms.logical.blockwise import work_across_blocks
 from shardpass.transforms.logical.dealing import deal_jobs
+from shardpass.transforms.logical.own_rows import map_own_rows
+from shardpass.transforms.logical.own_stops import stop_on_own_items
 from shardpass.transforms.logical.ownership import work_where_rows_lie
+from shardpass.transforms.logical.pieces import keep_pieces_apart
 from shardpass.transforms.logical.rebuilding import Rebuilder, Restructuring, Solution
 from shardpass.transforms.logical.simplify import simplify
 from shardpass.transforms.logical.split_loops import split_loops
@@ -24,7 +28,15 @@ from shardpass.tune.choosing import choose
 from shardpass.tune.evaluation import Candidate, Context, Tuned, evaluate
 from shardpass.tune.layouts import choose_layouts
 
-RESTRUCTURINGS: tuple[Restructuring, ...] = (split_loops, deal_jobs, work_where_rows_lie)
+RESTRUCTURINGS: tuple[Restructuring, ...] = (
+    map_own_rows,
+    split_loops,
+    stop_on_own_items,
+    deal_jobs,
+    work_where_rows_lie,
+    keep_pieces_apart,
+    work_across_blocks,
+)
 _LEAST_GAIN = 0.02  # a share of the step; less is no reason to give the program another shape
 
 

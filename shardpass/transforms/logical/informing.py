@@ -16,7 +16,19 @@ import numpy as np
 
 from shardpass.analysis.bounds import Bounds, bounds_of, is_evaluable
 from shardpass.analysis.literals import literal_of
-from shardpass.graph.ops import CAPTURED, CONSTRAINT, CONTROL_FLOW, Block, Constraint, ConstraintOp, Op, Value
+from shardpass.analysis.uses import Uses
+from shardpass.graph.ops import (
+    CAPTURED,
+    CONSTRAINT,
+    CONTROL_FLOW,
+    PLACE_ONLY,
+    POSITIONS,
+    Block,
+    Constraint,
+    ConstraintOp,
+    Op,
+    Value,
+)
 from shardpass.rules.index_maps import IndexMap, index_element
 from shardpass.rules.known_operands import Informed, KnownIndices, KnownZeros, Track
 from shardpass.rules.lookup import rule_for
@@ -39,7 +51,7 @@ Evaluate = Callable[[Value], Bounds | None]
 
 def inform(body: Block, assume_finite: bool) -> None:
     """In place, ops become `Informed` ones that compute the same. A zero times what is not finite would be NaN."""
-    constant: set[Value] = set()
+    constant, uses = set[Value](), Uses(body)
     evaluate = functools.lru_cache(maxsize=8)(lambda value: bounds_of(value) if value in constant else None)
 
     def visit(block: Block) -> None:
@@ -53,6 +65,9 @@ def inform(body: Block, assume_finite: bool) -> None:
                 if is_exact and not constant.isdisjoint(op.operands) and _is_plain(op):
                     known = _zeros(op, evaluate) if op.name in _PRODUCTS else _indices(op, evaluate)
                     found.update({op: known} if known else {})
+            elif (port := op.attrs.by_name.get(POSITIONS)) is not None:
+                if not uses.counts[op.results[1 - port]]:
+                    op.attrs = op.attrs.replace(**{PLACE_ONLY: "true"})
             elif constant.issuperset(op.operands) and is_evaluable(op):
                 constant.add(op.result)
         if found:

@@ -15,6 +15,7 @@ from shardpass.graph.ops import (
     CONTROL_FLOW,
     TO_GLOBAL,
     TO_LOCAL,
+    WHILE,
     Block,
     BoundaryOp,
     ConstraintOp,
@@ -126,6 +127,22 @@ class Rebuilder(Builder):
         made.manual = op.manual or self.manual
         self.ops.append(made)
 
+    def copy_block(self, block: Block, arguments: Sequence[Value]) -> list[Value]:
+        """Add the ops of one that reads nothing from outside, and give its results."""
+        values = dict(zip(block.arguments, arguments))
+        for op in block.ops:
+            self.copy(op, values)
+        return [values[value] for value in block.results]
+
+    def repeat(self, trips: int, initial: Sequence[Value], trip: Callable[..., list[Value]]) -> list[Value]:
+        """A counted loop. `trip` takes a builder, the counter and the carried values."""
+        if trips == 1:
+            return trip(self, self.constant(0), *initial)
+        types = [INDEX, *(value.type for value in initial)]
+        condition = self.region(types, lambda b, step, *_: [b.compare("LT", step, trips)])
+        body = self.region(types, lambda b, step, *carried: [b.binary("add", step, 1), *trip(b, step, *carried)])
+        return self.emit(WHILE, [self.constant(0), *initial], types, regions=(condition, body))[1:]
+
     # Per-device code
 
     @contextmanager
@@ -141,14 +158,15 @@ class Rebuilder(Builder):
         if (value, axes, dim) not in self._entered:
             with self.per_device(()):
                 padded = value if dim is None else self.pad(value, {dim: (0, -value.shape[dim] % count(axes), 0)})
-            layout = _on_dim(value, dim, axes)
-            with self.per_device(axes):
-                if (number := splat_of(value)) is not None and padded is value:
-                    local = self.constant(number, value.type.local(layout))
-                else:
-                    local = self._cross(TO_LOCAL, padded, padded.type.local(layout), layout, axes)
-            self._entered[value, axes, dim] = local
+            self._entered[value, axes, dim] = self.enter_tile(padded, axes, _on_dim(value, dim, axes))
         return self._entered[value, axes, dim]
+
+    def enter_tile(self, value: Value, axes: Axes, layout: Layout) -> Value:
+        """Under a layout that splits it evenly, by some of the axes."""
+        with self.per_device(axes):
+            if (number := splat_of(value)) is not None:
+                return self.constant(number, value.type.local(layout))
+            return self._cross(TO_LOCAL, value, value.type.local(layout), layout, axes)
 
     def shard(self, axes: Axes) -> Value:
         """This device's joint coordinate on the axes."""
@@ -159,8 +177,11 @@ class Rebuilder(Builder):
 
     def leave(self, value: Value, axes: Axes, dim: int) -> Value:
         """The devices' values, side by side in a dimension."""
-        type = value.type.with_dim(dim, value.shape[dim] * count(axes))
-        return self._cross(TO_GLOBAL, value, type, _on_dim(value, dim, axes), axes)
+        return self.leave_tile(value, axes, _on_dim(value, dim, axes))
+
+    def leave_tile(self, value: Value, axes: Axes, layout: Layout) -> Value:
+        type = value.type.with_shape(size * count(own) for size, own in zip(value.shape, layout.dims))
+        return self._cross(TO_GLOBAL, value, type, layout, axes)
 
     def leave_as_term(self, value: Value, axes: Axes, combiner: str = "add") -> Value:
         """The devices' values, combined."""

@@ -11,12 +11,11 @@ right one.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardpass.analysis.loops import Carried
-from shardpass.graph.ops import WHILE, Block, Op, Value, captures, uses
-from shardpass.graph.types import INDEX
+from shardpass.graph.ops import Block, Op, Value, captures, uses
 from shardpass.placement.layout import count, tile_size
 from shardpass.transforms.logical.loop_roles import SLICE, Roles, SteppingLoop, Stride
 from shardpass.transforms.logical.rebuilding import Edits, Rebuilder, Solution, blocks_of, replacing
@@ -98,7 +97,7 @@ class _Splitter(NamedTuple):
             return [b.pad(self._stacked(b, end), {0: by_one}) for end in ends]
 
         blanks = [b.constant(0, own.type.with_shape((shards, *own.shape))) for own in initial.values()]
-        return received(b, _repeat(b, shards - 1, blanks, one_round))
+        return received(b, b.repeat(shards - 1, blanks, one_round))
 
     def _stacked(self, b: Rebuilder, state: Value) -> Value:
         with b.per_device(self.roles.axes):
@@ -142,7 +141,7 @@ class _Splitter(NamedTuple):
             return [new if each in roles.stacks else b.select(is_real, new, old) for each, new, old in every]
 
         with b.per_device(roles.axes):
-            return dict(zip(held, _repeat(b, trips, list(held.values()), trip)))
+            return dict(zip(held, b.repeat(trips, list(held.values()), trip)))
 
     def _copy(self, b: Rebuilder, op: Op, values: dict[Value, Value], place: Value, around: _Surroundings) -> None:
         """A window that steps along the split dimension now does so within the device's part."""
@@ -156,13 +155,3 @@ class _Splitter(NamedTuple):
         operands[start] = b.convert(b.binary("multiply", place, stride.width), operands[start].type.element)
         type = op.result.type if op.name == SLICE else operands[0].type
         (values[op.result],) = b.emit(op.name, operands, [type], op.attrs)
-
-
-def _repeat(b: Rebuilder, trips: int, initial: Sequence[Value], trip: Callable[..., list[Value]]) -> list[Value]:
-    """A counted loop. `trip` takes a builder, the counter and the carried values."""
-    if trips == 1:
-        return trip(b, b.constant(0), *initial)
-    types = [INDEX, *(value.type for value in initial)]
-    condition = b.region(types, lambda b, step, *_: [b.compare("LT", step, trips)])
-    body = b.region(types, lambda b, step, *carried: [b.binary("add", step, 1), *trip(b, step, *carried)])
-    return b.emit(WHILE, [b.constant(0), *initial], types, regions=(condition, body))[1:]

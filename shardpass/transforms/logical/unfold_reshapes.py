@@ -19,22 +19,29 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from shardpass.analysis.uses import Uses
-from shardpass.graph.attrs import i64, i64_array, struct
+from shardpass.graph.attrs import i64, i64_array, i64_matrix, struct
 from shardpass.graph.builder import Builder
 from shardpass.graph.ops import Block, Op, Value, walk
 from shardpass.placement.layout import Layout, Shape, count
 from shardpass.rules.elementwise import elementwise
 from shardpass.rules.index_maps import IndexMap
 from shardpass.rules.registry import ENTRIES
-from shardpass.rules.rule import Moved, Rule
+from shardpass.rules.rule import Moved, Parallel, Rule
 from shardpass.rules.shapes import reshape_groups
 from shardpass.transforms.logical.simplify import simplify
 
 _RESHAPE = "stablehlo.reshape"
 _INDEXING = ("stablehlo.gather", "stablehlo.scatter")
 # Beside the elementwise ops, those that can have several dimensions in the place of one.
-_NAMES = "broadcast_in_dim concatenate dot dot_general gather iota pad reduce reverse scatter slice transpose"
-_CARRIERS = frozenset(f"stablehlo.{name}" for name in _NAMES.split())
+_NAMES = """
+    broadcast_in_dim cholesky concatenate dot dot_general fft gather iota pad reduce reduce_window reverse scatter slice
+    sort transpose triangular_solve
+"""
+_CARRIERS = frozenset({"chlo.top_k", "mhlo.topk", *(f"stablehlo.{name}" for name in _NAMES.split())})
+# These work on their last dimensions, and take any number before those.
+_BATCHED = frozenset(
+    {"chlo.top_k", "mhlo.topk", *(f"stablehlo.{name}" for name in ("cholesky", "fft", "triangular_solve"))}
+)
 
 
 class _Fold(NamedTuple):
@@ -165,12 +172,19 @@ class _FoldFinder:
         own = rule.ports[port][dim]
         if len(own) != 1 or not rule.factors[own[0]].propagates:
             return None
+        if op.name in _BATCHED or op.name in ("stablehlo.sort", "stablehlo.reduce_window"):
+            return own[0] if _is_batch(op, dim) and isinstance(rule.factors[own[0]], Parallel) else None
         if op.name == "stablehlo.iota":
             return None if dim == op.attrs.integer("iota_dimension") else own[0]
         if op.name in _INDEXING:  # not a dimension in which the indices count positions
             index_map, slices = IndexMap.of(op), rule.ports[-1 if op.name.endswith("gather") else len(op.operands) - 1]
             return own[0] if own in slices and all(rule.ports[0][d] != own for d in index_map.indexed) else None
         return None if isinstance(rule.factors[own[0]], Moved) and op.name != "stablehlo.reduce" else own[0]
+
+
+def _is_batch(op: Op, dim: int) -> bool:
+    own = len(op.attrs.ints("fft_length")) or (1 if op.name.endswith(("top_k", "topk")) else 2)
+    return op.name not in _BATCHED or dim < op.result.type.rank - own
 
 
 def _has_parts(shape: Shape, before: int, parts: Shape) -> bool:
@@ -222,6 +236,13 @@ class _Unfolded:
                 return {"dimensions": i64_array(self._new(0, attrs.ints("dimensions")))}
             case "concatenate":
                 return {"dimension": i64(self._dims[0][attrs.integer("dimension")][0])}
+            case "sort":
+                return {"dimension": i64(self._dims[0][attrs.integer("dimension", -1)][0])}
+            case "reduce_window":
+                names = "window_dimensions", "window_strides", "base_dilations", "window_dilations"
+                rows = zip(attrs.pairs("padding", len(self._dims[0])), self._dims[0])
+                padding = i64_matrix([pair for pair, dims in rows for _ in dims])
+                return {name: by_dim(name, lambda d: 1) for name in names if name in attrs} | {"padding": padding}
             case "iota":
                 return {"iota_dimension": i64(self._dims[0][attrs.integer("iota_dimension")][0])}
             case "broadcast_in_dim":

@@ -3,15 +3,29 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from shardpass.analysis.constants import is_filled_with
 from shardpass.analysis.loops import passed_values
 from shardpass.analysis.memory_spaces import destination
 from shardpass.analysis.uses import Uses, producers
+from shardpass.graph.cloning import clone
 from shardpass.graph.connected import Connected
-from shardpass.graph.ops import BARRIER, CONTROL_FLOW, WHILE, Block, ConstraintOp, Op, Value, is_pure, uses, walk
+from shardpass.graph.ops import (
+    BARRIER,
+    CONTROL_FLOW,
+    WHILE,
+    Block,
+    ConstraintOp,
+    Op,
+    Value,
+    captures,
+    is_pure,
+    uses,
+    walk,
+)
 from shardpass.rules.linearity import is_safe
 from shardpass.rules.rule import Rule
 from shardpass.transforms.parts import Division, Parts
@@ -52,6 +66,16 @@ class Batch:
 
 
 def batches_of(body: Block, rule_of: RuleOf) -> list[Batch]:
+    """The heaviest few."""
+    return sorted(_batches(body, rule_of), key=lambda each: -sum(value.type.bytes for value in each.dims))[:_MOST_TRIED]
+
+
+def batch_with(body: Block, rule_of: RuleOf, place: tuple[Value, int]) -> Batch | None:
+    """The one that has this dimension of a value."""
+    return next((each for each in _batches(body, rule_of) if each.dims.get(place[0]) == place[1]), None)
+
+
+def _batches(body: Block, rule_of: RuleOf) -> list[Batch]:
     """The dimensions that ops tie together, if no value has two of them."""
     tied, names, sizes = Connected[tuple[Value, int]](), dict[tuple[Value, int], tuple[Value, int]](), []
 
@@ -74,8 +98,19 @@ def batches_of(body: Block, rule_of: RuleOf) -> list[Batch]:
     for place, size in sizes:
         common[tied.leader(place)] = math.gcd(common.get(tied.leader(place), 0), size, place[0].shape[place[1]])
     found = [Batch(dict(each), common[tied.leader(each[0])]) for each in tied.sets() if len(dict(each)) == len(each)]
-    found = [each for each in found if each.size > 1]
-    return sorted(found, key=lambda each: -sum(value.type.bytes for value in each.dims))[:_MOST_TRIED]
+    return [each for each in found if each.size > 1]
+
+
+def closed_block(ops: Sequence[Op], results: Sequence[Value], first: Sequence[Value] = ()) -> tuple[Block, list[Value]]:
+    """A copy of the ops that takes all that it reads as arguments, and the values that these stand for.
+
+    It makes fillers itself, as each may be cut in several ways, and scalar constants, so that they stay known.
+    """
+    block = Block(list(first), list(ops), list(results))
+    block.ops[:0] = filter(None, map(filler_of, captures(block)))
+    block.ops[:0] = (v.op for v in captures(block) if v.op and v.op.name == "stablehlo.constant" and not v.shape)
+    block.arguments += captures(block)
+    return clone(block), block.arguments
 
 
 class Cut:
@@ -86,7 +121,7 @@ class Cut:
     """
 
     def __init__(self, body: Block, batch: Batch, parts: Parts, rule_of: RuleOf) -> None:
-        self.batch, self._parts, self._rule_of = batch, parts, rule_of
+        self.batch, self.parts, self._rule_of = batch, parts, rule_of
         self._body, self._counts = body, Uses(body).counts
         self.divisions: dict[Op, Division] = {}
         self.terms: dict[Value, str] = {}
@@ -164,7 +199,7 @@ class Cut:
         if op.name == IOTA and op.result.type.is_integer:
             return True
         port = next(port for port, value in enumerate(values) if value in dims)
-        division = self._parts.division(op, port, dims[values[port]])
+        division = self.parts.division(op, port, dims[values[port]])
         # The parts are strided, so code that places a part by its number would be wrong.
         if division is None or len(division.code.arguments) > len(op.operands):
             return False
@@ -190,6 +225,30 @@ class Cut:
         deciding = op.regions[0].results if op.name == WHILE else () if op.name == BARRIER else op.operands
         are_alike = all(made[0] not in self.terms or self._are_terms(given) for given, made in passed)
         return all(inner) and are_alike and self.terms.keys().isdisjoint(deciding)
+
+
+class IndependentCut(Cut):
+    """The parts have nothing to do with each other, nor with where they lie. Each takes the `votes` by itself."""
+
+    def __init__(self, body: Block, batch: Batch, parts: Parts, rule_of: RuleOf, votes: Container[Op]) -> None:
+        self._votes = votes
+        super().__init__(body, batch, parts, rule_of)
+
+    @classmethod
+    def of(cls, body: Block, batch: Batch, parts: Parts, rule_of: RuleOf, votes: Container[Op] = ()) -> Self | None:
+        if batch.size % parts.count:
+            return None
+        cut = cls(body, batch, parts, rule_of, votes)
+        touched = (op for op in body.ops if cut._has_batch((*uses(op), *op.results)))
+        return cut if not cut.terms and all(op in cut.inside for op in touched) else None
+
+    def _divides(self, op: Op) -> bool:
+        if op.name == IOTA and self.batch.dims[op.result] == op.attrs.integer("iota_dimension"):
+            return False
+        divides = super()._divides(op)
+        if op in self._votes:
+            self.terms.pop(op.result, None)
+        return divides
 
 
 def cuts_of(body: Block, batches: Sequence[Batch], parts: Parts, rule_of: RuleOf) -> Iterator[Cut]:
