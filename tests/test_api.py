@@ -91,7 +91,7 @@ def test_an_exported_polymorphic_function():
     [
         ({"optimize": 3}, "optimize is one of 0, 1 or 2"),
         ({"form": "spmd"}, "form is one of partition, replica, wrapped or external"),
-        ({"memory_budget": "1GB"}, "memory_budget is a number"),
+        ({"memory_budget": "plenty"}, "memory_budget"),
         ({"argument_specs": [("x",)]}, "needs a mesh"),
         ({"mesh": {"x": 2}, "argument_specs": ["x"]}, "is a string"),
         ({"mesh": {"x": 2}, "argument_specs": [(0,)]}, "None, an axis name or a tuple"),
@@ -111,7 +111,7 @@ def test_options_choose_the_passes():
     solving = "import-shardings simplify spread-shardings unfold-reshapes fuse-ops propagate"
     assert names(optimize=0) == f"{solving} partition"
     assert names(argument_shapes=[], mesh={"x": 2}, form="replica", partition_id=False) == (
-        f"refine-shapes shard-arguments {solving} choose-layouts restructure partition limit-memory "
+        f"refine-shapes shard-arguments {solving} follow-indices choose-layouts restructure partition limit-memory "
         "combine-collectives anchor-collectives remove-partition-id to-replica-form"
     )
 

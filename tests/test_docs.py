@@ -82,7 +82,7 @@ def test_console_examples(page, tmp_path):
     for command, shown in commands(page):
         run = shell(["bash", "-o", "pipefail", "-c", command], page, tmp_path)
         report = f"$ {command}\n{run.stdout}"
-        assert (run.returncode != 0) == ("error:" in shown), report
+        assert (run.returncode != 0) == bool(re.search("error:|^FAIL", shown)), report
         assert not shown.strip() or doctest.OutputChecker().check_output(shown, run.stdout, LOOSELY), report
 
 

@@ -13,7 +13,7 @@ from shardpass.solve.terms import Terms
 
 # The price of touching a byte, beside 1 for receiving it. The first only breaks ties; the others give up traffic
 # for smaller tiles, and are tried in turn until the result fits.
-TOUCH_PRICES = (1e-3, 2e-2, 8e-2, 0.3, 10.0)
+TOUCH_PRICES = (2e-4, 2e-2, 8e-2, 0.3, 10.0)
 
 # How many moves the search may price: in all, and without progress. Layered models settle well within these.
 _EFFORT, _EFFORT_PER_OP = 60_000, 10

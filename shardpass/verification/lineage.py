@@ -75,7 +75,13 @@ def lineages(module: ir.Module, entry: ir.Operation) -> list[Lineage]:
         if len(op.results) and any(map(is_float, op.operands)):
             freedom = freedom_of(op)
             parts.append(Lineage(computed=freedom is not Freedom.NONE))
-        if op.name in _ANY_ALGORITHM or _is_solver(op) or _is_grouped(op) or _is_unordered(op):
+        if (
+            op.name in _ANY_ALGORITHM
+            or _is_solver(op)
+            or _is_complex_product(op)
+            or _is_grouped(op)
+            or _is_unordered(op)
+        ):
             parts.append(Lineage(needs_finite=True))
         if len(op.regions):
             nested = [inner for region in op.regions for block in region.blocks for inner in editing.ops_of(block)]
@@ -99,6 +105,12 @@ def _compares_floats(op: ir.Operation) -> bool:
 def _is_solver(op: ir.Operation) -> bool:
     """LAPACK's routines are those that JAX calls for a factorisation or a solve."""
     return editing.target(op).startswith("lapack_")
+
+
+def _is_complex_product(op: ir.Operation) -> bool:
+    """XLA picks their kernel by size, and one gives NaN where another gives an infinity."""
+    is_product = op.name in ("stablehlo.dot", "stablehlo.dot_general", "stablehlo.convolution")
+    return is_product and isinstance(op.results[0].type.element_type, ir.ComplexType)
 
 
 def _is_grouped(op: ir.Operation) -> bool:

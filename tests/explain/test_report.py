@@ -29,6 +29,7 @@ function read(page) {
   seen.text = all("header, .remarks, section").map((each) => each.textContent).join();
   seen.tiles = all(".port td").length;
   seen.lanes = all(".lanes svg").map((lane) => {
+    lane.scrollIntoView({block: "center"});
     const box = lane.getBoundingClientRect(), shapes = [...lane.querySelectorAll("path")];
     const tips = [...lane.querySelectorAll("rect")].map((rect) => {
       const own = rect.getBoundingClientRect();
