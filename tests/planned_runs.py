@@ -85,7 +85,7 @@ def without_shardy():
 
 def the_peak_falls_by_xlas_analysis():
     for stacking in ("scan", "unrolled"):
-        function, abstract = train_step(attention, stacking, batch=32, length=128)
+        function, abstract = train_step(attention, stacking, batch=16, length=64)
         plan = partial(shardpass.plan, function, *abstract, devices=4, target="h100", offload=False)
         plain = plan(recompute=False, microbatch=False)
         budget, given = plain.whole.estimate.peak_bytes * 45 // 100, filled(abstract)

@@ -58,7 +58,7 @@ def test_a_plugin_plans_for_the_assignment_of_its_options(target):
         options = compiler.get_compile_options(1, 4, device_assignment=[ids])
         options.executable_build_options.allow_spmd_sharding_propagation_to_parameters = [False, True, True]
         given = text.encode(), options.SerializeAsString()
-        programs.append(shardpass.pjrt.prepare(*given, target=target, auto=True, memory_budget="450MB").program)
+        programs.append(shardpass.pjrt.prepare(*given, target=target, auto=True, memory_budget="350MB").program)
     assert programs[0] == programs[1] != programs[2]
 
 

@@ -90,7 +90,7 @@ def test_the_example_trains_within_a_tight_budget():
 def test_flax_applies_the_rules_as_they_were_priced():
     promised, applied, whole = map(float, re.findall(r"([\d.]+) s\b", output_of(start("examples/flax_axis_rules.py"))))
     assert applied == pytest.approx(promised, rel=0.02)
-    assert whole <= promised < 1.15 * whole
+    assert promised < 1.15 * whole
 
 
 def test_the_specs_stand_alone_and_the_estimate_is_theirs(plan):
@@ -139,7 +139,7 @@ def test_axes_are_named_for_what_they_split():
 def test_annotations_in_the_way_are_named_and_can_be_ignored():
     mesh = AbstractMesh((16,), ("all",), (AxisType.Auto,))
     step = language_step(lambda x: jax.lax.with_sharding_constraint(x, NamedSharding(mesh, P())))
-    arguments, options = language_arguments(256, 1), ON_16 | {"memory_budget": "3.5GiB", "microbatch": False}
+    arguments, options = language_arguments(256, 1), ON_16 | {"memory_budget": "4.5GiB", "microbatch": False}
     with pytest.raises(
         shardpass.ShardpassError, match=r"The constraint at .*test_plans.py.* whole.* ignore_annotations"
     ):

@@ -1,4 +1,4 @@
-"""Ordinary programs whose data could take a long way round, in several spellings, and those that only look like them."""
+"""Ordinary programs whose data could go a long way round, in several spellings, and those that only look alike."""
 
 from functools import partial
 

@@ -148,7 +148,7 @@ class ShardingPlan:
         traced = self._of_function("a jitted form")
         devices = self._devices or tracing.devices_for(self._planned.graph.devices.size)
         ports = Shardings(self._planned.plans[0], devices, traced)
-        return traced.jitted(self._module_for, ports.in_shardings, ports.out_shardings)
+        return traced.jitted(self._module_for, ports.in_shardings, ports.out_shardings, bool(self.economies))
 
     def _module_for(self, platforms: Sequence[str]) -> str:
         """Each device's code inside one manual computation, so it is the code that the estimate is of."""

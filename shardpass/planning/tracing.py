@@ -19,6 +19,8 @@ from shardpass.toolkit.jax_objects import partition_spec
 from shardpass.toolkit.reading import Reading
 
 _LOWERED_FOR = {"gpu": "cuda"}  # by the platform that devices report
+# XLA's CPU compiler drops barriers, and by default runs each op as early as it can, which undoes a recomputation.
+_LEAN_ON_CPU = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,11 @@ class Traced:
             made.append(NamedSharding(mesh, spec, memory_kind=None if port is None else kinds[port]))
         return jax.tree.unflatten(tree, made)
 
-    def jitted(self, module_for: Callable[[Sequence[str]], str], arguments: Any, results: Any) -> Any:
-        """The function with a module's code. Its arguments may have any sharding, in the planned memory."""
+    def jitted(self, module_for: Callable[[Sequence[str]], str], arguments: Any, results: Any, is_lean: bool) -> Any:
+        """The function with a module's code. Its arguments may have any sharding, in the planned memory.
+
+        If it `is_lean`, it was made to fit.
+        """
         expected: Any
         infos, expected = jax.tree.flatten(self.lowered.args_info)
         call, kept = jax_compat.standing_in(self.lowered, module_for), jax_compat.kept_arguments(self.lowered)
@@ -81,6 +86,9 @@ class Traced:
         planned.__name__ = self.name
         hosted = jax.tree.map(lambda each: each if each.memory_kind not in (None, "device") else None, arguments)
         options: dict[str, Any] = {"in_shardings": hosted} if jax.tree.leaves(hosted) and not keywords else {}
+        mesh = next((each.mesh for each in jax.tree.leaves(results)), None)
+        if is_lean and isinstance(mesh, jax.sharding.Mesh) and platform_of(list(mesh.devices.flat)) == "cpu":
+            options["compiler_options"] = _LEAN_ON_CPU
         donated = tuple(place for place, argument in zip(places, positional) if is_donated(argument))
         return jax.jit(planned, out_shardings=results, static_argnums=[*self.static], donate_argnums=donated, **options)
 

@@ -23,7 +23,8 @@ from shardpass.solve.seed import seed
 from shardpass.target.files import load
 from shardpass.target.target import DEFAULT_BANDWIDTH
 from shardpass.transforms.memory.cuts import Cuts
-from shardpass.transforms.memory.replaying import Keeping, replayed, with_state_on_host
+from shardpass.transforms.memory.hosted_state import with_state_on_host
+from shardpass.transforms.memory.replaying import Keeping, replayed
 from shardpass.transforms.memory.stretches import Stretch, stretches_of
 
 # Prices of a stored byte, in the time that it takes to read one. A fused op is made again for less than the first,

@@ -55,7 +55,9 @@ def _colour_roles(sketcher: Sketcher) -> dict[int, str]:
 
 
 def _shifts(node: Node) -> bool:
-    return bool(node.signature.rule.flops) or node.op.name.partition(".")[2] in ("slice", "pad", "reduce_window", "fft")
+    """Not of indices, such as the tokens that are shifted to be the labels."""
+    is_window = node.op.name.partition(".")[2] in ("slice", "pad", "reduce_window", "fft")
+    return bool(node.signature.rule.flops) or (is_window and not node.op.result.type.is_integer)
 
 
 def _weight_port(sketcher: Sketcher, product: Node) -> int | None:

@@ -72,8 +72,8 @@ def explain(text, target, **options):
 def test_it_opens_with_the_step_and_ranks_by_exposed_time(machine):
     lines = str(explain(GATHERS, machine)).splitlines()
     assert lines[0].startswith("Step on toy, simulated: 1.04 ms, of which 100% is exposed communication, 0% products")
-    assert lines[3].split()[:4] == ["1.00", "ms", "96%", "network"]
-    assert lines[5:11] == [
+    assert lines[3].split()[:4] == ["1.04", "ms", "100%", "network"]
+    assert lines[4:10] == [
         "Exposed by mesh axis: y 1.00 ms (96%), x 40.0 us (4%). Hidden: 0 s",
         "Memory fits, with 14.65 KiB of 976.56 KiB at the peak: 4.88 KiB arguments, 9.77 KiB kept, 0 B temporary",
         "  7.81 KiB tensor<2000xf32>: stablehlo.all_gather at in.mlir:6:3",

@@ -10,15 +10,12 @@ is needed: the backward loop computes a row from what is still stacked, and the 
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from shardpass.analysis.loops import Carried
-from shardpass.analysis.memory_spaces import DEVICE, HOST, MEMORY_KIND, move_to
-from shardpass.graph.attrs import quoted
+from shardpass.analysis.memory_spaces import DEVICE, HOST, move_to
 from shardpass.graph.builder import Builder
 from shardpass.graph.cloning import Values, clone, clone_op
 from shardpass.graph.editing import substitute
@@ -27,7 +24,6 @@ from shardpass.graph.ops import (
     CONSTRAINT,
     CONTROL_FLOW,
     Block,
-    Function,
     Op,
     Value,
     blocks,
@@ -265,25 +261,3 @@ def _alias(lazily: _Lazily, row: Value) -> Callable[[], Value]:
 def _sides(loop: Op) -> tuple[Sequence[Value], ...]:
     condition, body = loop.regions
     return loop.operands, condition.arguments, body.arguments, body.results, loop.results
-
-
-def with_state_on_host(function: Function, donated: Mapping[int, int]) -> Function:
-    """These arguments and their results lie in the host's memory. Each is fetched just before its first reader."""
-    body = clone(function.body)
-    lazily = _Lazily(())
-    for index in donated:
-        inner, outer = body.arguments[index], Value(body.arguments[index].type)
-        body.arguments[index] = outer
-        lazily.put_off[inner] = functools.partial(moved, lazily.b, outer, DEVICE)
-    for op in body.ops:
-        lazily.b.loc = op.loc
-        lazily.add(op)
-    lazily.finish(body)
-    lazily.b.loc = function.return_loc
-    for result in donated.values():
-        body.results[result] = moved(lazily.b, body.results[result], HOST)
-    arguments, results = (
-        [attrs.replace(**{MEMORY_KIND: quoted(HOST)}) if index in chosen else attrs for index, attrs in enumerate(side)]
-        for side, chosen in ((function.argument_attrs, donated), (function.result_attrs, donated.values()))
-    )
-    return replace(function, body=body, argument_attrs=arguments, result_attrs=results)
