@@ -19,7 +19,8 @@ _OWN_DIMENSIONS = ("all_gather_dim", "scatter_dimension", "split_dimension", "co
 @rule("collective_reduce", "cross-replica-sum")
 def collective(op: Op) -> Rule:
     """Dimensions that it does not touch may be split by axes that it does not cross."""
-    return replace((_keeps_to_manual_axes(op) and across_other_axes(op)) or replicated(op), lower=_among_seats)
+    split = across_other_axes(op) if _keeps_to_manual_axes(op) else None
+    return replace(split or replicated(op), lower=_among_seats, sends=bool(split and op.manual))
 
 
 def _among_seats(site: Site) -> Sequence[Value]:

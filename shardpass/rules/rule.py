@@ -124,6 +124,8 @@ class Rule:
     hides_work: bool = False
     # Nor is an op that holds a caller's memory, though it computes nothing.
     stays_spread: bool = False
+    # It is a collective itself, so its traffic falls with its tile.
+    sends: bool = False
     # Cheap enough to recompute in every wanted layout, if its operands are constants.
     cheap: bool = False
     # Other ways to see the op, which the choice of layouts weighs beside this one. Shardings propagate by this one.
@@ -142,7 +144,7 @@ class Rule:
     even: list[bool] = field(init=False)
     # For each port, the one factor of each dimension; None unless all have one, which takes any axes.
     plain: list[tuple[int, ...] | None] = field(init=False)
-    moves: bool = field(init=False)  # some factor is `Moved`
+    moves: bool = field(init=False)  # it sends, or some factor is `Moved`
     needs_whole: bool = field(init=False)  # some factor is `Whole`
     is_heavy: bool = field(init=False)  # it computes much, or needs a dimension whole
 
@@ -159,7 +161,7 @@ class Rule:
         self.ports = [tuple(map(numbered, dims)) for dims in (*self.operands, *self.results)]
         self.factors = list(index)
         kinds = set(map(type, index))
-        self.moves = any(issubclass(kind, Moved) for kind in kinds)
+        self.moves = self.sends or any(issubclass(kind, Moved) for kind in kinds)
         self.needs_whole = Whole in kinds
         self.is_heavy = bool(self.flops) or (self.needs_whole and not self.cheap)
         self.compounds, self.even, self.plain = _structure(tuple(self.ports), tuple([f.even for f in index]))
@@ -183,7 +185,7 @@ class Rule:
 
 _PLAIN_FIELDS = attrgetter(
     *("flow", "arithmetic", "combiner", "divisor", "flops", "is_product", "pace", "hides_work", "stays_spread"),
-    *("cheap", "advice", "annotation", "unreduced", "once"),
+    *("cheap", "advice", "annotation", "unreduced", "once", "sends"),
 )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from shardpass.cost.tasks import tasks_of
 from shardpass.cost.timeline import Simulator
-from shardpass.cost.work import Work
+from shardpass.cost.work import Work, sent_by
 from shardpass.graph.ops import Block, Op, Value, inherit_notes, is_kept_composite
 from shardpass.placement.devices import Devices
 from shardpass.rules.lookup import likeness, rule_for
@@ -14,6 +14,7 @@ from shardpass.rules.rule import Rule, Site
 from shardpass.solve.memos import Memos, memos_for
 from shardpass.solve.strategies import Outline, Strategies, Strategy
 from shardpass.spmd.builder import DeviceBuilder, DeviceContext, record, traffic_price
+from shardpass.spmd.routing import crossed_axes
 from shardpass.target.target import DEFAULT_BANDWIDTH, Target
 
 # Of a device's memory over its links, where no machine says. The built-in ones have between 7 and 14.
@@ -55,7 +56,11 @@ class Signature:
         return code
 
     def _price(self, strategy: Strategy) -> float:
-        code, target = self.code(strategy), self.context.target
+        target = self.context.target
+        if self.rule.sends and (sent := sent_by(self.op)):
+            tile, axes = self.types[0].local(strategy.layouts[0]), crossed_axes(self.op, self.op.manual[0].grid)
+            return target.collective_price(sent.kind, tile.bytes, axes) if axes else 0.0
+        code = self.code(strategy)
         price = traffic_price(code, target)
         if self.is_opened(strategy):
             touched = sum(task.touched for task in tasks_of(code, target, Work()))

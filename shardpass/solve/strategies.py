@@ -161,7 +161,7 @@ class Strategies:
     def _evaluated(self, strategy: Strategy) -> Strategy | None:
         rule, split = strategy.rule, strategy.split
         layouts: list[Layout] = []
-        summed, moves = [], False
+        summed, moves = [], rule.sends
         for index, axes in enumerate(split):
             if axes:
                 moves = moves or isinstance(rule.factors[index], Moved)
