@@ -228,6 +228,15 @@ class Function:
     result_annotations: list[Annotation | None] = field(default_factory=list)
     manual_regions: list[ManualRegion] = field(default_factory=list)
 
+    @staticmethod
+    def around(
+        body: Block, loc: Any, arguments: Iterable[Annotation | None], results: Iterable[Annotation | None]
+    ) -> Function:
+        """One that is only solved, and never written."""
+        taken, given = len(body.arguments), len(body.results)
+        ports = [NO_ATTRS] * taken, [NO_ATTRS] * given, ((None,) * taken, (None,) * given)
+        return Function("", body, NO_ATTRS, *ports, loc, [loc] * taken, loc, list(arguments), list(results))
+
     @property
     def annotations(self) -> list[Annotation | None]:
         return self.argument_annotations + self.result_annotations

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from shardpass.cost.counts import counts
-from shardpass.graph.attrs import NO_ATTRS
 from shardpass.graph.cloning import clone
 from shardpass.graph.ops import SHARDING_RULE, Block, Function, Op, Traffic, Value, walk
 from shardpass.placement.layout import Annotation
@@ -57,11 +56,7 @@ def _on_tiles(site: Site, signatures: Signatures, searches: bool) -> Block:
         [Annotation.closed(layout)._replace(manual=op.manual) for layout in layouts]
         for layouts in (site.operand_layouts, site.result_layouts)
     )
-    nesting = (None,) * len(arguments), (None,) * len(results)
-    function = Function("", body, NO_ATTRS, [], [], nesting, op.loc, [op.loc] * len(arguments), op.loc)
-    function.argument_annotations += arguments
-    function.result_annotations += results
-    problem = fused(propagated(function, signatures))
+    problem = fused(propagated(Function.around(body, op.loc, arguments, results), signatures))
     seed(problem)
     if searches:
         searcher = Searcher(problem, keep_signature=True)

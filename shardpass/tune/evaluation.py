@@ -57,7 +57,7 @@ class Candidate:
         self._target = context.target
         self._limit = context.objective.limit
         plain = lowered.simulation(context.target)
-        self._plain = Figures(plain.seconds, plain.exposed_seconds, plain.peak_bytes)
+        self.lowered = Figures(plain.seconds, plain.exposed_seconds, plain.peak_bytes)
 
     @property
     def code(self) -> PerDevice:
@@ -72,7 +72,7 @@ class Candidate:
 
     def at_best(self) -> Iterator[Figures]:
         """Before each pass that is left, the score if those hid all that they could. Most candidates lose even so."""
-        peak = self._plain.peak_bytes
+        peak = self.lowered.peak_bytes
         if peak > self._limit:
             peak /= LEANER_AT_BEST
         while self._pending:
@@ -90,7 +90,7 @@ class Candidate:
     @property
     def _score(self) -> Figures | Simulation:
         """One that cannot fit even at best counts as it was lowered."""
-        return self._plain if self._plain.peak_bytes > self._limit * LEANER_AT_BEST else self.simulation
+        return self.lowered if self.lowered.peak_bytes > self._limit * LEANER_AT_BEST else self.simulation
 
     @property
     def seconds(self) -> float:

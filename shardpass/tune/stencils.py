@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
-from itertools import chain
-from typing import NamedTuple
+from functools import partial
+from itertools import chain, product
 
-from shardpass.graph.ops import Block, Value, walk
-from shardpass.placement.layout import Layout
+from shardpass.graph.ops import Block, Function, Op, Value, blocks, captures, walk
+from shardpass.placement.layout import Annotation, Layout
 from shardpass.rules.stencils import Stencil
-from shardpass.solve.preparation import layouts_of, restated
+from shardpass.solve.preparation import layouts_of, propagated, restated
 from shardpass.solve.problem import Problem
 from shardpass.solve.seed import seed
 from shardpass.stages import Solved
 from shardpass.target.target import Target
+from shardpass.transforms.batches import closed_block
 from shardpass.transforms.logical.deep_halos import deepen_halos
 from shardpass.transforms.logical.fuse_stencils import fuse_stencils, is_one_step, shifts
 from shardpass.transforms.proposal import Proposal, Proposals
@@ -27,59 +28,85 @@ _DEPTHS = (1, 2, 4, 8, 16)
 _BREAK_EVEN = 2
 # A share of the step. A variant ties the hands of the layout search, so it must gain more than a little.
 _LEAST_GAIN = 0.02
+_SAMPLE = 3 * _DEPTHS[-1]  # ops that read across tiles: a few exchanges at the greatest depth
 
-
-class _Variant(NamedTuple):
-    depth: int
-    interior_first: bool
-    problem: Problem
+_Way = tuple[int, bool]  # a depth, and whether the interior comes first
+_EVERY_WAY = tuple(product(_DEPTHS, (False, True)))
 
 
 def choose_stencils(program: Solved, context: Context) -> Solved:
-    layouts = layouts_of(program.problems[0])
-    if not any(shifts(op, layouts) for op in walk(program.problems[0].function.body)):
+    """Of a long chain, a sample shows which variant to propose."""
+    problem, layouts = program.problems[0], layouts_of(program.problems[0])
+    seeds = {block: [op for op in block.ops if shifts(op, layouts)] for block in blocks(problem.function.body)}
+    longest = max(seeds, key=lambda block: len(seeds[block]))
+    if not seeds[longest]:
         return program
-    variants = _variants(program.problems[0], layouts, context.target)
+    ways: Container[_Way] = _EVERY_WAY
+    if len(seeds[longest]) > 2 * _SAMPLE:
+        sample = _sample(program, longest.ops[: longest.ops.index(seeds[longest][_SAMPLE])], longest, layouts)
+        ways = _tuned(sample, ways, context)[1][-1:]
+    return _tuned(program, ways, context)[0]
+
+
+def _sample(program: Solved, ops: list[Op], block: Block, layouts: dict[Value, Layout]) -> Solved:
+    """The first ops of a block, as a program whose ports have their layouts."""
+    problem, later = program.problems[0], set(captures(Block([], block.ops[len(ops) :], block.results)))
+    results = [value for op in ops for value in op.results if value in later and value in layouts]
+    body, inputs = closed_block(ops, results)
+    stated = ([Annotation.closed(layouts[v]) if v in layouts else None for v in side] for side in (inputs, results))
+    function = Function.around(body, problem.function.loc, *stated)
+    seed(sample := propagated(function, problem.signatures))
+    return Solved(replace(program.graph, functions=[function]), [sample])
+
+
+def _tuned(program: Solved, ways: Container[_Way], context: Context) -> tuple[Solved, list[_Way]]:
+    """With each way that was the best for a time."""
+    problem, kept = program.problems[0], list[_Way]()
+    variants = _variants(problem, layouts_of(problem), context.target, ways)
     if (first := next(variants, None)) is None:
-        return program
+        return program, kept
+
+    def proposals(best: Candidate) -> Proposals[Candidate]:
+        waiting = 1.0  # the share of the step, at this depth
+        for (depth, interior_first), made in chain([first], variants):
+            if interior_first and waiting < _LEAST_GAIN:
+                continue
+            seed(variant := made())
+            what = "exchanged a stencil's rims " + ("once a step" if depth == 1 else f"once in {depth} steps")
+            what += ", and computed its interior meanwhile" if interior_first else ""
+            stencil = next(op for op in walk(variant.function.body) if isinstance(op, Stencil))
+            candidate = evaluate(Solved(program.graph, [variant]), context)
+            best = yield Proposal(candidate, what, stencil.loc, _LEAST_GAIN)
+            kept.extend([(depth, interior_first)] * (best is candidate))
+            waiting = candidate.lowered.exposed_seconds / (candidate.lowered.seconds or 1)
+            if best is not candidate and depth > _BREAK_EVEN and not interior_first:
+                return
+
     plain = evaluate(program, context)
-    proposals = _proposals(program, chain([first], variants), context)
-    winner, savings = choose(plain, proposals, context.objective)
+    winner, savings = choose(plain, proposals(plain), context.objective)
     if savings:
         winner.solved.problems[0].savings = (replace(savings[-1], seconds=plain.seconds - winner.seconds),)
-    return Tuned(program.graph, winner.solved.problems, winner=winner, context=context)
+    return Tuned(program.graph, winner.solved.problems, winner=winner, context=context), kept
 
 
-def _proposals(program: Solved, variants: Iterator[_Variant], context: Context) -> Proposals[Candidate]:
-    for depth, interior_first, problem in variants:
-        what = "exchanged a stencil's rims " + ("once a step" if depth == 1 else f"once in {depth} steps")
-        what += ", and computed its interior meanwhile" if interior_first else ""
-        stencil = next(op for op in walk(problem.function.body) if isinstance(op, Stencil))
-        candidate = evaluate(Solved(program.graph, [problem]), context)
-        best = yield Proposal(candidate, what, stencil.loc, _LEAST_GAIN)
-        if best is not candidate and depth > _BREAK_EVEN and not interior_first:
-            return
-
-
-def _variants(problem: Problem, layouts: dict[Value, Layout], target: Target) -> Iterator[_Variant]:
+def _variants(
+    problem: Problem, layouts: dict[Value, Layout], target: Target, ways: Container[_Way]
+) -> Iterator[tuple[_Way, Callable[[], Problem]]]:
     """By rising depth, for as long as that makes the stencils larger."""
-
     habits = target.habits
 
     def may_repeat(body: Block) -> bool:
         return target.capabilities.may_add("while") and (not habits.recomputes_steps or is_one_step(body, layouts))
 
     source, sizes = problem.function.body, list[int]()
-    for depth in _DEPTHS:
+    for way in filter(ways.__contains__, _EVERY_WAY):
+        depth, interior_first = way
         deepened = deepen_halos(source, layouts, depth, may_repeat) if depth > 1 else source
-        for interior_first in (False, True):
-            body = fuse_stencils(deepened, layouts, 1 if habits.recomputes_steps else depth, interior_first)
-            schemes = [op.scheme for op in walk(body) if isinstance(op, Stencil)]
-            if interior_first and not any(scheme.interior_first for scheme in schemes):
-                continue
-            before, sizes = sizes, [len(scheme.body.ops) * scheme.trips for scheme in schemes]
-            if not sizes or (sizes == before and not interior_first):
-                return
-            variant = restated(problem, body, layouts)
-            seed(variant)
-            yield _Variant(depth, interior_first, variant)
+        body = fuse_stencils(deepened, layouts, 1 if habits.recomputes_steps else depth, interior_first)
+        schemes = [op.scheme for op in walk(body) if isinstance(op, Stencil)]
+        if interior_first and not any(scheme.interior_first for scheme in schemes):
+            continue
+        before, sizes = sizes, [len(scheme.body.ops) * scheme.trips for scheme in schemes]
+        if not sizes or (sizes == before and not interior_first):
+            return
+        yield way, partial(restated, problem, body, layouts)

@@ -7,20 +7,22 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 
 from shardpass.analysis.uses import Uses
 from shardpass.graph.cloning import draft
-from shardpass.graph.ops import CONSTRAINT, CONTROL_FLOW, Block, Op, Value, is_pure, notes_of, uses
+from shardpass.graph.ops import CONSTRAINT, CONTROL_FLOW, Block, Op, Value, is_pure, notes_of, type_of, uses
 from shardpass.placement.layout import Layout
 from shardpass.rules.elementwise import ELEMENTWISE
+from shardpass.rules.lookup import likeness
 from shardpass.rules.rearranging import boxes_of
-from shardpass.rules.stencils import STENCIL, Origins, Read, Stencil, across, reads, scheme_of
+from shardpass.rules.stencils import STENCIL, Origins, Read, Scheme, Stencil, across, reads, scheme_of
 from shardpass.rules.traps import divides_integers
 from shardpass.spmd.halos import Offset, Ring
 
 Layouts = Mapping[Value, Layout]
+_HORIZON = 128  # ops between two of a stencil's own. It keeps the search linear, and is several equations of a solver
 
 
 def reads_of(op: Op, layouts: Layouts) -> list[list[Read]] | None:
@@ -61,40 +63,63 @@ def is_one_step(body: Block, layouts: Layouts) -> bool:
 
 def fuse_stencils(body: Block, layouts: Layouts, depth: int, interior_first: bool) -> Block:
     """A draft. Each stencil has at most `depth` steps, where a step reads the one before it at several offsets."""
-    counts = Uses(body).counts
-    return draft(body, lambda ops: _StencilFinder(ops, layouts, counts).fused(depth, interior_first))
+    counts, schemes = Uses(body).counts, _Schemes(interior_first)
+    return draft(body, lambda ops: _StencilFinder(ops, layouts, counts).fused(depth, schemes))
+
+
+class _Schemes:
+    """Stencils that do the same share one, and so their code is built once."""
+
+    def __init__(self, interior_first: bool) -> None:
+        self._interior_first, self._known = interior_first, dict[object, Scheme | None]()
+
+    def of(self, body: Block, layout: Layout) -> Scheme | None:
+        values = (*body.arguments, *(value for op in body.ops for value in op.results))
+        number = {value: index for index, value in enumerate(values)}.__getitem__
+        ops = ((likeness(op), boxes_of(op), *map(number, op.operands)) for op in body.ops)
+        key = layout, *map(type_of, body.arguments), *ops, *map(number, body.results)
+        if key not in self._known:
+            self._known[key] = scheme_of(body, layout, self._interior_first)
+        return self._known[key]
 
 
 class _StencilFinder:
     def __init__(self, ops: list[Op], layouts: Layouts, counts: Mapping[Value, int]) -> None:
         self._ops, self._layouts, self._counts = ops, layouts, counts
         self._reads = {op: found for op in ops if (found := reads_of(op, layouts)) is not None}
-        self._seeds = {op for op in self._reads if shifts(op, layouts)}
+        self._seeds = {op for op, found in self._reads.items() if any(any(by) for own in found for _, by in own)}
         self._shifts: dict[Value, set[Offset]] = defaultdict(set)  # at which each value is read
         for value, shift in (read for found in self._reads.values() for own in found for read in own):
             self._shifts[value].add(shift)
 
-    def fused(self, depth: int, interior_first: bool) -> list[Op]:
-        done: list[Op] = []
-        rest = self._ops
-        while (first := next((i for i, op in enumerate(rest) if op in self._seeds), None)) is not None:
-            seed, layout = rest[first], self._layouts[rest[first].result]
-            before, members, after = self._grown(rest[first:], layout, depth)
-            done, members = self._with_producers(done + rest[:first] + before, members, layout)
+    def fused(self, depth: int, schemes: _Schemes) -> list[Op]:
+        done, rest = list[Op](), deque(self._ops)
+        while rest:
+            if (seed := rest[0]) not in self._seeds:
+                done.append(rest.popleft())
+                continue
+            layout = self._layouts[seed.result]
+            before, members, after = self._grown(rest, layout, depth)
+            done += before
+            done[-_HORIZON:], members = self._with_producers(done[-_HORIZON:], members, layout)
             members, tail = self._without_tail(members)
             body = self._body(members)
-            if scheme := scheme_of(body, layout, interior_first):
+            if scheme := schemes.of(body, layout):
                 stencil = Stencil(STENCIL, body.arguments, (), loc=seed.loc).standing_for(body.results)
                 stencil.scheme, members = scheme, [stencil]
-            done, rest = done + members, tail + after
+            done += members
+            rest.extendleft(reversed(tail + after))
             self._seeds.difference_update(members)
-        return done + rest
+        return done
 
     def _joins(self, op: Op, layout: Layout) -> bool:
         return op in self._reads and self._layouts[op.result] is layout
 
-    def _grown(self, ops: list[Op], layout: Layout, depth: int) -> tuple[list[Op], list[Op], list[Op]]:
-        """The ops before the stencil that the first begins, its own, and those after it. It passes no effect."""
+    def _grown(self, ops: deque[Op], layout: Layout, depth: int) -> tuple[list[Op], list[Op], list[Op]]:
+        """Takes ops: those that go before the stencil that the first begins, its own, and those that go after it.
+
+        It passes no effect.
+        """
         before: list[Op] = []
         members: list[Op] = []
         after: list[Op] = []
@@ -105,14 +130,15 @@ class _StencilFinder:
         def step(value: Value, shift: Offset) -> int:
             return steps.get(value, 1) + (origins.is_mixed(value) and any(shift) and len(self._shifts[value]) > 1)
 
-        for index, op in enumerate(ops):
-            if op.name in CONTROL_FLOW or not is_pure(op):
-                return before, members, after + ops[index:]
+        passed = 0  # ops since the last member
+        while ops and passed < _HORIZON and ops[0].name not in CONTROL_FLOW and is_pure(ops[0]):
+            op, passed = ops.popleft(), passed + 1
             follows, waits = any(value in steps for value in uses(op)), not late.isdisjoint(uses(op))
             if not waits and self._joins(op, layout) and (follows or op in self._seeds):
                 own = [max((step(*read) for read in found), default=1) for found in self._reads[op]]
                 if max(own) <= depth:
                     members.append(op)
+                    passed = 0
                     steps.update(zip(op.results, own))
                     for result, found in zip(op.results, self._reads[op]):
                         origins.add(result, [read for read in found if not is_splat(read[0])])
