@@ -25,7 +25,7 @@ from shardpass.target.target import DEFAULT_BANDWIDTH
 from shardpass.transforms.memory.cuts import Cuts
 from shardpass.transforms.memory.hosted_state import with_state_on_host
 from shardpass.transforms.memory.replaying import Keeping, replayed
-from shardpass.transforms.memory.stretches import Stretch, stretches_of
+from shardpass.transforms.memory.stretches import Ledger, Stretch, stretches_of
 
 # Prices of a stored byte, in the time that it takes to read one. A fused op is made again for less than the first,
 # and a product with 65,536 terms for less than the last.
@@ -76,23 +76,21 @@ class Ladder:
             [cut.cheapest(self._price(each, price)) for each, cut in zip(self._stretches, cuts)]
             for price in (_PRICES if means.recompute else ())
         ] or [[set() for _ in cuts]]
+        self._kept_along = [sum(map(self._kept, self._stretches, each)) for each in self._frontier]
         self.leanest = self._rung(self._frontier[-1])
 
     def within(self, kept: float) -> Rung:
         """The quickest that keeps at most so many bytes, or else the leanest of all."""
         if kept < self.leanest.kept:
             return self._offloaded(self.leanest.kept - kept)
-        first = next(index for index, again in enumerate(self._frontier) if self._rung(again).kept <= kept)
-        chosen = list(self._frontier[first])
-        room = kept - self._rung(chosen).kept
+        first = next(index for index, held in enumerate(self._kept_along) if held <= kept)
+        room, chosen = kept - self._kept_along[first], zip(self._stretches, self._frontier[first])
+        ledgers = [Ledger(stretch, again, functools.partial(self._size, stretch)) for stretch, again in chosen]
         for richer in self._frontier[:first][::-1]:
-            for index, stretch in enumerate(self._stretches):
-                held = self._kept(stretch, chosen[index])
-                for group in _groups(stretch, chosen[index] - richer[index]):
-                    fewer = stretch.pruned(chosen[index] - group)
-                    if (more := self._kept(stretch, fewer) - held) <= room:
-                        chosen[index], held, room = fewer, held + more, room - more
-        return self._rung(chosen)
+            for stretch, ledger, fewer in zip(self._stretches, ledgers, richer):
+                for group in _groups(stretch, ledger.again - fewer):
+                    room -= ledger.keep(group, room)
+        return self._rung([ledger.again for ledger in ledgers])
 
     def applied(self, rung: Rung) -> Function:
         function = replace(self._function, body=replayed(self._function.body, rung.choices))

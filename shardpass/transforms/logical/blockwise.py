@@ -85,8 +85,8 @@ def _build(merge: Op, b: Rebuilder) -> None:
 def _spread(value: Value) -> tuple[Value, list[int]]:
     """What a chain of broadcasts starts from, and where its dimensions end up."""
     places = list(range(value.type.rank))
-    while value.op and value.op.name == _BROADCAST:
-        value, places = value.op.operands[0], [places[d] for d in value.op.attrs.ints("broadcast_dimensions")]
+    while (op := value.op) and op.name == _BROADCAST:
+        value, places = op.operands[0], [places[d] for d in op.attrs.ints("broadcast_dimensions")]
     return value, places
 
 

@@ -69,7 +69,7 @@ class _Function(NamedTuple):
         ):
             return None
         cut = IndependentCut.of(block, batch, parts, solution.rule)
-        return cut and on_parts(block, cut, list(map(batch.dims.get, block.results)))
+        return on_parts(block, cut, list(map(batch.dims.get, block.results))) if cut else None
 
 
 def map_own_rows(body: Block, solution: Solution) -> Edits:
@@ -93,7 +93,7 @@ class _Map:
     @staticmethod
     def of(loop: Stepping, block: Block, solution: Solution) -> _Map | None:
         windows = [op for op in loop.body.ops if op.name == SLICE and op.operands[0] not in loop.body.arguments]
-        read = [rows for op in windows if (rows := _read_rows(op, loop))]
+        read = [*filter(None, (_read_rows(op, loop) for op in windows))]
         if not read or not can_be_manual(loop.op, axes := solution.layout(read[0].whole).dims[read[0].dim]):
             return None
         size, chunk = read[0].whole.shape[read[0].dim], read[0].piece.shape[read[0].dim + 1]
@@ -101,7 +101,7 @@ class _Map:
             return None
         uses = Uses(block)
         stacks = [each for each in loop.carried if uses.counts[each.result]]
-        written = [rows for each in stacks if (rows := _written_rows(each, loop, uses, size))]
+        written = [*filter(None, (_written_rows(each, loop, uses, size) for each in stacks))]
         if not written or len(written) < len(stacks) or any(each.whole.shape[each.dim] != size for each in read):
             return None
         function = _function(
@@ -119,7 +119,7 @@ class _Map:
         if (size % count(axes) or rows > tile) and may_trap(loop.op):
             return None
         local = function.on(rows, solution)
-        return local and _Map(read, written, function._replace(block=local, rows=rows), axes)
+        return _Map(read, written, function._replace(block=local, rows=rows), axes) if local else None
 
     def build(self, wanted: _Rows, b: Rebuilder) -> None:
         if not self._made:

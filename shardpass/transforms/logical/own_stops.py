@@ -141,7 +141,7 @@ def _cut(block: Block, dim: int, parts: int, solution: Solution) -> IndependentC
             votes += ending.votes
     own = [vote for vote in votes if vote in outermost.regions[0].ops]
     batch = batch_with(block, solution.rule, (own[0].operands[0], dim)) if own else None
-    return batch and IndependentCut.of(block, batch, Parts(parts, True, are_global=True), solution.rule, votes)
+    return IndependentCut.of(block, batch, Parts(parts, True, are_global=True), solution.rule, votes) if batch else None
 
 
 def _build(loop: Op, local: _Local, b: Rebuilder) -> None:

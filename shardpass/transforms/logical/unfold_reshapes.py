@@ -239,10 +239,10 @@ class _Unfolded:
             case "sort":
                 return {"dimension": i64(self._dims[0][attrs.integer("dimension", -1)][0])}
             case "reduce_window":
-                names = "window_dimensions", "window_strides", "base_dilations", "window_dilations"
-                rows = zip(attrs.pairs("padding", len(self._dims[0])), self._dims[0])
-                padding = i64_matrix([pair for pair, dims in rows for _ in dims])
-                return {name: by_dim(name, lambda d: 1) for name in names if name in attrs} | {"padding": padding}
+                window = "window_dimensions", "window_strides", "base_dilations", "window_dilations"
+                pads = zip(attrs.pairs("padding", len(self._dims[0])), self._dims[0])
+                padding = i64_matrix([pair for pair, dims in pads for _ in dims])
+                return {name: by_dim(name, lambda d: 1) for name in window if name in attrs} | {"padding": padding}
             case "iota":
                 return {"iota_dimension": i64(self._dims[0][attrs.integer("iota_dimension")][0])}
             case "broadcast_in_dim":

@@ -12,10 +12,8 @@ from shardpass.graph.ops import Op, Value, uses
 from shardpass.transforms.memory.stretches import Stretch
 
 _SOURCE, _SINK = 0, 1
-_TOTAL, _ENDLESS = (
-    1 << 28,
-    1 << 30,
-)  # capacities, which scipy holds in 32 bits: of storing all, and of what is never cut
+# Capacities, which scipy holds in 32 bits: of storing all, and of what is never cut.
+_TOTAL, _ENDLESS = 1 << 28, 1 << 30
 
 
 class Cuts:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -73,6 +73,35 @@ class Stretch:
                 found.add(op)
                 wanted.update(uses(op))
         return found
+
+
+class Ledger:
+    """The ops of a stretch that run `again`, as they become fewer. A change takes time for its own ops only."""
+
+    def __init__(self, stretch: Stretch, again: set[Op], size: Bytes) -> None:
+        self._stretch, self.again, self._size = stretch, set(again), size
+        self._readers = Counter((*stretch.needed, *(value for op in again for value in uses(op))))
+
+    def keep(self, ops: Iterable[Op], room: float) -> float:
+        """These no longer run again, if their results take at most `room` more bytes. How many they took."""
+        readers, before, gone = self._readers, dict[Value, float](), list[Op]()
+        pending = list(ops)
+        for op in pending:
+            if op in self.again:
+                before |= {value: self._stored(value) for value in (*op.results, *uses(op)) if value not in before}
+                self.again.remove(op)
+                readers.subtract(uses(op))
+                gone.append(op)
+                pending += (v.op for v in uses(op) if v.op and not any(readers[each] for each in v.op.results))
+        if (more := self._stretch.copies * sum(self._stored(value) - old for value, old in before.items())) <= room:
+            return more
+        self.again.update(gone)
+        readers.update(value for op in gone for value in uses(op))
+        return 0.0
+
+    def _stored(self, value: Value) -> float:
+        is_stored = self._readers[value] and value.op not in self.again and value not in self._stretch.given
+        return self._size(value) if is_stored else 0.0
 
 
 def stretches_of(block: Block, size: Bytes, runs: float = 1.0) -> Iterator[Stretch]:
