@@ -38,9 +38,8 @@ def test_mixed_families(examine, first):
     assert faults(examine, map(generate, range(first, first + 10))) == {}
 
 
-@pytest.mark.parametrize("seeds", [range(10), (106, 171, 287)])
-def test_with_all_that_saves_memory(examine, seeds):
-    assert faults(examine, (replace(generate(seed), is_squeezed=True) for seed in seeds)) == {}
+def test_with_all_that_saves_memory(examine):
+    assert faults(examine, (replace(generate(seed), is_squeezed=True) for seed in range(12))) == {}
 
 
 @pytest.mark.parametrize("machine", MACHINES)

@@ -126,7 +126,7 @@ def test_a_restructured_program_is_printed_explained_and_timed(name, tmp_path):
     shardpass.verify(path, target="h100")
 
 
-@pytest.mark.parametrize("family", ["strided_loop", "alike_jobs", "owned_rows"])
+@pytest.mark.parametrize("family", ["strided_loop", "alike_jobs", "owned_rows", "chunked_map", "independent_items"])
 def test_random_variants_are_right_even_where_they_do_not_pay(family, monkeypatch):
     eager = types.SimpleNamespace(prefers=lambda *_: True)
     monkeypatch.setattr(restructuring, "_LEAST_GAIN", -1e9)

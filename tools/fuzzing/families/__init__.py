@@ -7,6 +7,7 @@ from fuzzing.families import (
     algebra,
     conditioning,
     control,
+    detours,
     expert,
     extremes,
     indexing,
@@ -20,6 +21,6 @@ from fuzzing.families import (
 
 _MODULES = (
     *(pointwise, movement, indexing, reductions, algebra, control, manual),
-    *(known, expert, stencils, extremes, conditioning),
+    *(known, expert, stencils, extremes, conditioning, detours),
 )
 FAMILIES: dict[str, Family] = {family.__name__.rstrip("_"): family for module in _MODULES for family in module.FAMILIES}

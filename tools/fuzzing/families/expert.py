@@ -10,7 +10,7 @@ from fuzzing.families.reductions import reduced
 from fuzzing.tensors import Tensor, UnfitError, array, resized
 
 
-def _small(b: Builder, x: Tensor) -> Tensor:
+def small(b: Builder, x: Tensor) -> Tensor:
     """A function that is not linear, and keeps numbers exact."""
     low, high = (b.constant(end, x.element, x.shape) for end in (-2, 3))
     return replace(b.op("clamp", [low, x, high]), bound=3)
@@ -24,7 +24,7 @@ def strided_loop(b: Builder) -> list[Tensor]:
     trips, part = x.shape[dim] // width, resized(x.shape, dim, width)
     if trips > 24:
         raise UnfitError
-    carried = [b.constant(0, "i32"), *(_small(b, b.fresh(shape, x.element)) for shape in (x.shape, part, part))]
+    carried = [b.constant(0, "i32"), *(small(b, b.fresh(shape, x.element)) for shape in (x.shape, part, part))]
     carried[2] = replace(carried[2], bound=3 * trips + 3)
     tested, slots = ([replace(each, name=b.name()) for each in carried] for _ in range(2))
     test, body = b.nested([]), b.nested([])
@@ -33,7 +33,7 @@ def strided_loop(b: Builder) -> list[Tensor]:
     starts = [body.constant(0, "i32")] * x.rank
     starts[dim] = body.op("multiply", [step, body.constant(width, "i32")])
     read = body.op("dynamic_slice", [x, *starts], f"slice_sizes = {array(part)}", shape=part)
-    term = _small(body, body.op("subtract", [read, slots[3]], bound=x.bound + 3))
+    term = small(body, body.op("subtract", [read, slots[3]], bound=x.bound + 3))
     results = [
         body.add(slots[0], body.constant(1, "i32")),
         body.op("dynamic_update_slice", [slots[1], term, *starts]),
@@ -47,8 +47,8 @@ def alike_jobs(b: Builder) -> list[Tensor]:
     first = b.fresh((b.size(), b.size()), b.rng.choice(["f32", "i32"]))
     leaves = [first, *(b.fresh(first.shape, first.element) for _ in range(b.rng.randint(1, 5)))]
     for _ in range(3):
-        grams = [_small(b, contract(b, x, x, [[], []], [[1], [1]])) for x in leaves]
-        leaves = [_small(b, contract(b, gram, x, [[], []], [[1], [0]])) for gram, x in zip(grams, leaves)]
+        grams = [small(b, contract(b, x, x, [[], []], [[1], [1]])) for x in leaves]
+        leaves = [small(b, contract(b, gram, x, [[], []], [[1], [0]])) for gram, x in zip(grams, leaves)]
     return leaves
 
 
@@ -59,11 +59,11 @@ def owned_rows(b: Builder) -> Tensor:
     places = b.add(b.fresh(batch, "i32"), b.iota(batch, 0))
     numbers = "offset_dims = [2, 3], collapsed_slice_dims = [0], start_index_map = [0], index_vector_dim = 2"
     attributes = f"dimension_numbers = #stablehlo.gather<{numbers}>, slice_sizes = {array(resized(table.shape, 0, 1))}"
-    rows = _small(b, b.op("gather", [table, places], attributes, shape=batch + table.shape[1:]))
+    rows = small(b, b.op("gather", [table, places], attributes, shape=batch + table.shape[1:]))
     if b.chance(0.5):
         rows = b.reshape(rows, (batch[0], batch[1] * table.shape[1], 8))
     if b.chance(0.5):
-        return contract(b, rows, _small(b, b.op("negate", [rows])), [[0], [0]], [[*range(1, rows.rank)]] * 2)
+        return contract(b, rows, small(b, b.op("negate", [rows])), [[0], [0]], [[*range(1, rows.rank)]] * 2)
     return reduced(b, rows, b.some(rows.rank, 2), b.rng.choice(["add", "maximum", "minimum"]))
 
 
@@ -74,7 +74,7 @@ def masked_experts(b: Builder) -> Tensor:
         shape = (groups, *x.shape)
         mask = b.compare("EQ", b.broadcast(choice, shape, [1]), b.iota(shape, 0))
         masked = b.select(mask, b.broadcast(x, shape, [1, 2]), b.constant(0, element, shape))
-        x = _small(b, contract(b, masked, b.fresh((groups, x.shape[1], width), element), [[], []], [[0, 2], [0, 1]]))
+        x = small(b, contract(b, masked, b.fresh((groups, x.shape[1], width), element), [[], []], [[0, 2], [0, 1]]))
     return x
 
 
