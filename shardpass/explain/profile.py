@@ -19,6 +19,7 @@ from shardpass.units import duration, quantity
 
 _MAX_NESTING = 32  # calls; locations share their parts, so a small file can spell an exponential tree
 _SCOPE_DEPTH = 3  # parts of a scope in the table by scope: the pass, a kind of layer, and a part of it
+_NEARLY_ALL = 0.8  # of the step
 # JAX's own parts of a name stack, which say nothing of the model.
 _PLUMBING = re.compile(
     r"p?jit\(.*\)|while|body|cond|closed_call|checkpoint|shard_map|custom_[jv][vj]p_call\w*|branch_.*"
@@ -30,8 +31,7 @@ def profile(step: Simulation, site: Callable[[Op], Position | None], tokens: int
     machine = step.target.machine
     assert machine is not None
     scope_of = functools.cache(lambda attribute, loc: _scope(loc))
-    lines, scopes = defaultdict[tuple[Position | None, str], _Tally](_Tally), defaultdict[str, _Tally](_Tally)
-    at_peak = 0.0
+    launches: list[tuple[tuple[str, ...], Op, Bound, float, float]] = []
     for span, runs in step.timeline.every_span():
         op = span.task.op
         if span.inner or not (seconds := (span.exposed if span.on_network else span.seconds) * runs):
@@ -39,16 +39,29 @@ def profile(step: Simulation, site: Callable[[Op], Position | None], tokens: int
         flops = step.simulator.work.of(op)
         multiplying = flops.total / flops.rate(machine) if span.task.kind == "product" else 0.0
         ideal = multiplying * flops.pace * machine.efficiency * runs
-        at_peak += ideal
-        scope = scope_of(op.loc.attr, op.loc) if op.loc else ""
-        for tally in (lines[site(op), scope], scopes["/".join(scope.split("/")[:_SCOPE_DEPTH])]):
-            tally.add(op, _bound(span, multiplying, span.task.touched / machine.memory_rate), seconds, ideal)
+        bound = _bound(span, multiplying, span.task.touched / machine.memory_rate)
+        launches.append((scope_of(op.loc.attr, op.loc) if op.loc else ("",), op, bound, seconds, ideal))
+    lines, scopes = defaultdict[tuple[Position | None, str], _Tally](_Tally), defaultdict[str, _Tally](_Tally)
+    outer = _wrappers([(scope[1:], seconds) for scope, _, _, seconds, _ in launches])
+    for (phase, *names), op, bound, seconds, ideal in launches:
+        parts = [*filter(None, [phase]), *(names[len(outer) :] if tuple(names[: len(outer)]) == outer else names)]
+        for tally in (lines[site(op), "/".join(parts)], scopes["/".join(parts[:_SCOPE_DEPTH])]):
+            tally.add(op, bound, seconds, ideal)
     return Profile(
         by_line=_ranked([tally.spent(*key) for key, tally in lines.items()]),
         by_scope=_ranked([tally.spent(None, scope) for scope, tally in scopes.items()]),
-        flops_utilization=at_peak / (step.seconds or 1),
+        flops_utilization=sum(ideal for *_, ideal in launches) / (step.seconds or 1),
         tokens_per_second=tokens / step.seconds if tokens and step.seconds else None,
     )
+
+
+def _wrappers(spent: Sequence[tuple[tuple[str, ...], float]]) -> tuple[str, ...]:
+    """The outer names that nearly all the time is spent within, but for the last. They tell nothing apart."""
+    within = defaultdict[tuple[str, ...], float](float)
+    for names, seconds in spent:
+        for depth in range(len(names) + 1):
+            within[names[:depth]] += seconds
+    return max((names for names in within if within[names] >= _NEARLY_ALL * within[()]), key=len, default=())[:-1]
 
 
 class _Tally:
@@ -79,13 +92,13 @@ def _bound(span: Span, multiplying: float, moving: float) -> Bound:
     return "flops" if multiplying > moving else "memory"
 
 
-def _scope(location: ir.Location) -> str:
-    """Like `backward/layer_*/attention`. Repeated layers differ only in a number."""
+def _scope(location: ir.Location) -> tuple[str, ...]:
+    """The pass, if any, and then the names, like `backward`, `layer_*` and `attention`. Layers differ in a number."""
     stack = "/".join(name.rpartition("/")[0] for name in _names(location, _MAX_NESTING))
     phase = "recomputed" if "rematted_computation" in stack else "backward" if "transpose(" in stack else ""
     parts = (part for part in stack.split("/") if not _PLUMBING.fullmatch(_bare(part)))
     named = (re.sub(r"\d+", "*", _bare(part)) for part in parts if _bare(part) != "rematted_computation")
-    return "/".join(filter(None, [phase or "forward" * ("jvp(" in stack), *named]))
+    return phase or "forward" * ("jvp(" in stack), *filter(None, named)
 
 
 def _bare(part: str) -> str:
