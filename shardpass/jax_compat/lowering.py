@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import os
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 from shardpass.jax_compat.interface import private
@@ -18,6 +20,7 @@ def device_ids(lowered: Any) -> tuple[int, ...]:
 
 def lower(traced: Any, platform: str, *, with_callbacks: bool) -> Any:
     """The callbacks of `custom_partitioning` need real devices. Without, a call is the function that it decorates."""
+    _hide_own_frames()
     if with_callbacks:
         try:
             return traced.lower(lowering_platforms=(platform,))
@@ -32,6 +35,12 @@ def lower(traced: Any, platform: str, *, with_callbacks: bool) -> Any:
         return traced.lower(lowering_platforms=(platform,), _private_parameters=overrides)
     finally:
         _without_devices.reset(token)
+
+
+@functools.cache
+def _hide_own_frames() -> None:
+    """JAX places a function's results at whoever lowers it."""
+    private("jax._src.source_info_util:register_exclusion")(str(Path(__file__).parents[1]) + os.sep)
 
 
 def _decorated_function(context: Any, *operands: Any, call: Any, **_: Any) -> Any:

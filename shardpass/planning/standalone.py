@@ -56,7 +56,10 @@ class InnerConstraint:
 def best_specs(planned: Planned) -> Specs:
     """Those of the chosen plan, unless another's are plainly better."""
     planner, whole = planned.planner, planned.plans[0]
-    own, objective = Specs(Rated(_alone(whole), planner), whole), planner.objective
+    alone, objective = _alone(whole), planner.objective
+    is_whole = not (whole.plan.hints or planned.economies) and alone.arguments == whole.plan.arguments
+    parent = next((each for each in planner.screened if each.plan.arguments is whole.plan.arguments), whole)
+    own = Specs(whole if is_whole and alone.results == whole.plan.results else Rated(alone, planner), parent)
     if objective.fits(own.alone.estimate) and own.alone.estimate.seconds < whole.estimate.seconds * (1 + _NEAR_ENOUGH):
         return own
     rivals = {tuple(own.alone.plan.arguments): own}

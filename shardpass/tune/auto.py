@@ -138,16 +138,18 @@ class Planner:
         distinct: dict[tuple[str, ...], Rated] = {}
         for each in ranked:
             distinct.setdefault(tuple(f"{figure:.3g}" for figure in each.fitter.expected), each)
-        finalists = list(islice(distinct.values(), _FINALISTS - (self.size > _WORK / _FINALISTS)))
+        is_tight, (excess, seconds) = not self.objective.fits(ranked[0].fitter.plain), ranked[0].promise
+        is_large = self.size > _WORK / _FINALISTS
+        finalists = list(islice(distinct.values(), _FINALISTS - is_large))
         # Of the near ones, the simplest and then the leanest goes first. Where memory is short, the quickest does.
-        is_tight, (excess, seconds) = not self.objective.fits(finalists[0].fitter.plain), finalists[0].promise
         near = [each for each in finalists if each.promise <= (excess, seconds * (1 + _NEAR * (not is_tight)))]
         first = min(near, key=lambda each: (each.plan.intricacy, each.fitter.expected.peak_bytes))
+        first = finalists[0] if is_large else first
         others = sorted((each for each in finalists if each is not first), key=lambda each: each.fitter.expected[2])
         evaluated = {first.outcome.candidate: first}
 
         def proposals(best: Candidate) -> Proposals[Candidate]:
-            for each in others:
+            for each in others if is_tight or not is_large else ():
                 holder, is_hopeless = evaluated[best], each.promise[0] and self.objective.fits(best)
                 gain = _LEAST_GAIN * (each.plan.intricacy >= holder.plan.intricacy)
                 hope = _at_best(each.fitter.expected, holder.fitter.expected, best)
@@ -155,11 +157,11 @@ class Planner:
                     with each.named():
                         evaluated[each.outcome.candidate] = each
                         best = yield Proposal(each.outcome.candidate, least_gain=gain)
-            if self.size <= _WORK / _MOST_PLANS and not is_tight:  # the hints may bar what the layout search would find
+            if not is_tight:  # the hints may bar what the layout search would find
                 bare = replace(evaluated[best], plan=replace(evaluated[best].plan, hints={}))
                 with bare.named():
                     evaluated[bare.outcome.candidate] = bare
-                    yield Proposal(bare.outcome.candidate)
+                    yield Proposal(bare.outcome.candidate, least_gain=_LEAST_GAIN)
 
         with first.named():  # the passes of overlap run late, and follow the mesh's axes
             start = first.outcome.candidate

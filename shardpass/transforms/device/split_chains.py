@@ -165,7 +165,7 @@ class _Rebuilder:
     def block(self, block: Block, carried: Sequence[int | None] = (), returns: Sequence[int | None] = ()) -> Block:
         """`carried` and `returns` say in which dimensions the arguments and the results are passed as parts."""
         b, carried = Builder(), carried or [None] * len(block.arguments)
-        arguments = self._stand_ins(block.arguments, carried)
+        arguments, b.loc = self._stand_ins(block.arguments, carried), self._cut.collective.loc
         self._enter(b, block.arguments, carried, arguments)
         for op in block.ops:
             b.loc = op.loc
