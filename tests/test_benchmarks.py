@@ -148,7 +148,7 @@ def test_a_failure_is_no_figure(tmp_path):
     assert row.splitlines()[-1].replace("|", "").split() == ["bad", "failed"]
 
 
-@pytest.mark.parametrize("marker", ["steps", "traffic", "speed", "variants", "passes", "startup"])
+@pytest.mark.parametrize("marker", ["steps", "traffic", "speed", "variants", "startup"])
 def test_figures_replace_only_their_own_place(marker, tmp_path):
     page = tmp_path / "page.md"
     page.write_text(before := (tables.DOCS / "benchmarks.md").read_text())

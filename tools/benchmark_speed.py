@@ -36,7 +36,6 @@ CASES = [
 ]
 # These also run with a machine, and again in the same process.
 _WITH_VARIANTS = [name for name in CASES if name.endswith("devices.sdy") and "_320_" not in name and "4096" not in name]
-_SHOWN_BY_PASS = "train_32_layers_8_devices.sdy"  # in the docs
 _EVERY_TOOL = (*stopwatch.TOOLS, *stopwatch.VARIANTS)
 _ENOUGH_SECONDS = 60  # a case that has run for this long is not repeated
 
@@ -149,9 +148,10 @@ def main() -> None:
     if "startup" in chosen:
         figures["startup"] = startup(flags.runs)
     print(*figures.values(), sep="\n\n")
-    if _SHOWN_BY_PASS in results:
-        shown = {tool: run for tool, run in results[_SHOWN_BY_PASS].items() if not tool.startswith("shardpass ")}
-        figures["passes"] = by_pass(_SHOWN_BY_PASS, shown)
+    if results:
+        figures["speed"] = tables.narrowed(figures["speed"], 0, 1, 5)
+    if varied:
+        figures["variants"] = tables.narrowed(figures["variants"], 0, 4, 5)
     for marker, text in figures.items() if flags.write else ():
         tables.fill(marker, text)
 

@@ -81,7 +81,7 @@ def table(results: Mapping[str, Result]) -> str:
         return [f"{figures.seconds * 1e3:,.1f} ms", f"{figures.waiting / figures.seconds:.0%}"]
 
     times = ["XLA's step", "Waiting", "Our step", "Waiting", "Ratio", "No target", "Auto"]
-    rows = [["Workload (simulated)", *times, "Our memory", "Ratio", "Time estimate", "Memory estimate"]]
+    rows = [["Workload (simulated)", *times, "Our memory", "Memory", "Time estimate", "Memory estimate"]]
     for name, result in results.items():
         ratios, errors = [f"{ratio:.2f}" for ratio in result.ratios()], [f"{error:+.0%}" for error in result.errors()]
         memory = f"{result.with_target.memory / 1e9:.1f} GB"
@@ -132,7 +132,8 @@ def main() -> int:
     if failed := [name for name in names if name not in results]:
         print(f"error: the figures leave out {', '.join(failed)}, so they are not written", file=sys.stderr)
     elif flags.write:
-        tables.fill("steps", f"{table(results)}\n\nSimulated with {tables.setting()}.")
+        shown = tables.narrowed(table(results), 0, 1, 5, 6, 7, 9)
+        tables.fill("steps", f"{shown}\n\nSimulated with {tables.setting()}.")
     return int(bool(failed))
 
 

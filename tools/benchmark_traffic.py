@@ -121,7 +121,8 @@ def main() -> None:
     if flags.write:
         (tables.DOCS / "traffic.svg").write_text(chart(results))
         picture = "![Bytes received, as a share of XLA's](traffic.svg)"
-        tables.fill("traffic", f"{picture}\n\n{table(results)}\n\nMeasured with {tables.setting()}.")
+        overall = table(results).partition("\n\n")[2]
+        tables.fill("traffic", f"{picture}\n\n{overall}\n\nMeasured with {tables.setting()}.")
 
 
 if __name__ == "__main__":

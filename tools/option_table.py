@@ -16,7 +16,7 @@ Each option is a keyword of [`shardpass.partition`](api.md) and a flag of [`shar
 `tools/option_table.py` writes this page from `shardpass/options.py`.
 
 A flag without a value turns its option's default around. A SIZE is a number of bytes: `4096`, `1e9`, `30MB` or `16GiB`.
-[Layouts](layouts.md) describes the search, the links and the memory budget, and [PJRT plugins](plugins.md) the forms.
+[How decisions are made](decisions.md) describes what they steer, and [PJRT plugins](plugins.md) the forms.
 """
 
 

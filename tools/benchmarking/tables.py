@@ -22,6 +22,13 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
+def narrowed(text: str, *columns: int) -> str:
+    """The text with only these columns of its first table. The manual has room for fewer than a terminal."""
+    first, gap, rest = text.partition("\n\n")
+    rows = (line.split("|")[1:] for line in first.splitlines())
+    return "\n".join(f"|{'|'.join(row[column] for column in columns)}|" for row in rows) + gap + rest
+
+
 def fill(marker: str, text: str, page: Path = DOCS / "benchmarks.md") -> None:
     """Put `text` between `<!-- MARKER -->` and `<!-- /MARKER -->`."""
     start, end = f"<!-- {marker} -->", f"<!-- /{marker} -->"
