@@ -52,7 +52,7 @@ class Fitter:
     def __init__(self, function: Function, signatures: Signatures, objective: Objective, means: Means) -> None:
         self.function, self._signatures, self._objective, self._means = function, signatures, objective, means
         self._goal = objective.limit * (1 - _HEADROOM)
-        self.plain = self._screen(function)
+        self.plain, self._by_kept = self._screen(function), dict[float, Figures]()
 
     def _screen(self, function: Function) -> Figures:
         return screen(propagated(function, self._signatures), self._goal)
@@ -80,11 +80,17 @@ class Fitter:
         """Its figures once it is made to fit, as far as it can be."""
         if not self._must_save:
             return self.plain
-        lean, leanest, rung = self._lean, self._ladder.leanest, self._ladder.within(self._allowed)
-        peak = lean.peak_bytes + rung.kept - leanest.kept
-        if rung.kept < leanest.kept:  # what is offloaded comes back, and may be there at the peak
-            peak = max(peak, self._screen(self._ladder.applied(self._ladder.within(-math.inf))).peak_bytes)
-        return Figures(lean.seconds + rung.seconds - leanest.seconds, lean.exposed_seconds, peak)
+        rung = self._ladder.within(self._allowed)
+        figures, peak = self._screened(rung), self._lean.peak_bytes + rung.kept - self._ladder.leanest.kept
+        if rung.kept < self._ladder.leanest.kept and figures.peak_bytes > self._goal:
+            # What is offloaded comes back, and may be there at the peak.
+            peak = max(peak, self._screened(self._ladder.within(-math.inf)).peak_bytes)
+        return figures._replace(peak_bytes=peak)  # a miss is corrected later, by a slightly leaner rung
+
+    def _screened(self, rung: Rung) -> Figures:
+        if rung.kept not in self._by_kept:
+            self._by_kept[rung.kept] = self._screen(self._ladder.applied(rung))
+        return self._by_kept[rung.kept]
 
     @property
     def promise(self) -> tuple[float, float]:
@@ -124,20 +130,31 @@ class Fitter:
                 yield Proposal(latest := tried(rung))
 
         def quicker() -> Proposals[Candidate]:
-            rung = self._ladder.within(math.inf)
-            if -rung.seconds > _WORTH_TRYING * self.plain.seconds:
+            rung = self._quickest(self._ladder.within(math.inf))
+            if self._screened(rung).seconds < (1 - _WORTH_TRYING) * self.plain.seconds:
                 yield Proposal(tried(rung))
 
         if self._must_save and self.plain.peak_bytes > self._objective.limit * LEANER_AT_BEST:
-            first = tried(rung := self._calibrated())
+            first = tried(rung := self._quickest(self._calibrated()))
             return outcomes[choose(first, proposals(first, rung.kept), self._objective)[0]]
         first = tried(None)
         if not self._objective.fits(first) and (self._means.recompute or self._means.offload):
             allowed = self._calibrated().kept - max(0.0, first.peak_bytes - max(self.plain.peak_bytes, self._goal))
             return outcomes[choose(first, proposals(first, allowed), self._objective)[0]]
-        if self._means.recompute and any(any(tapes_of(block)) for block in blocks(self.function.body)):
+        if self._means.recompute and self._has_stacks:
             return outcomes[choose(first, quicker(), self._objective)[0]]
         return outcomes[first]
+
+    @cached_property
+    def _has_stacks(self) -> bool:
+        return any(any(tapes_of(block)) for block in blocks(self.function.body))
+
+    def _quickest(self, rung: Rung) -> Rung:
+        """It or a leaner one. What a stack costs depends on how its writes and reads fuse, which only a screen sees."""
+        rivals = [rung, *self._ladder.leaner(rung)] if self._has_stacks else [rung]
+        return (
+            min(rivals, key=lambda each: promise(self._screened(each), self._objective.limit)) if rivals[1:] else rung
+        )
 
     def _calibrated(self) -> Rung:
         """The richest rung that a screen finds to fit; or else the leanest that was tried."""
@@ -145,7 +162,7 @@ class Fitter:
         for _ in range(_MOST_SCREENS):
             if (rung := self._ladder.within(allowed)).kept in screened:
                 break
-            screened[rung.kept] = rung, (figures := self._screen(self._ladder.applied(rung)))
+            screened[rung.kept] = rung, (figures := self._screened(rung))
             if abs(room := self._goal - figures.peak_bytes) < _HEADROOM / 2 * self._goal:
                 break
             allowed = rung.kept + room

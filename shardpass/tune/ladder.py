@@ -31,6 +31,7 @@ from shardpass.transforms.memory.stretches import Ledger, Stretch, stretches_of
 # and a product with 65,536 terms for less than the last.
 _PRICES = (0.0, *(2.0**power for power in range(-1, 13)))
 _FUSED_SHARE = 0.25  # of a pass over its largest value, what an op adds to a kernel that it is fused into
+_MARKEDLY_LEANER = 0.85  # of the kept bytes; closer rungs differ by less than a screen's error
 _NOMINAL = "h100"  # whose proportions rank the ops, where the target has no speeds
 _LEAST_MOVED = 1e-3  # of the bytes that must go to the host; a smaller value is not worth a transfer
 
@@ -91,6 +92,14 @@ class Ladder:
                 for group in _groups(stretch, ledger.again - fewer):
                     room -= ledger.keep(group, room)
         return self._rung([ledger.again for ledger in ledgers])
+
+    def leaner(self, rung: Rung) -> Iterator[Rung]:
+        """The ever leaner ones that differ markedly, and offload nothing."""
+        kept = rung.kept
+        for again, held in zip(self._frontier, self._kept_along):
+            if held < _MARKEDLY_LEANER * kept:
+                kept = held
+                yield self._rung(again)
 
     def applied(self, rung: Rung) -> Function:
         function = replace(self._function, body=replayed(self._function.body, rung.choices))
