@@ -37,7 +37,8 @@ from shardpass.tune.sketches import Sketch, Sketcher
 # Ops that may be lowered and simulated in all, and the least and most plans that are. It bounds the search by work.
 _WORK, _FEWEST_PLANS, _MOST_PLANS = 20_000, 3, 10
 _RESTORED = 2  # the least sketches that are tried with every way to store the arguments
-_FINALISTS = 3  # plans that are evaluated, which takes several times as long; one fewer for a large program
+_FINALISTS = 3  # plans that are evaluated, which takes several times as long
+_LARGE = 4000  # ops. In a larger program one evaluation takes seconds, so the screen alone ranks plans that fit
 # A share of the step, for which a plan may take the place of a leaner one, or of one that is simpler to write.
 _LEAST_GAIN = 0.01
 _PER_INTRICACY = 0.005  # of the step, in the screen
@@ -139,8 +140,7 @@ class Planner:
         for each in ranked:
             distinct.setdefault(tuple(f"{figure:.3g}" for figure in each.fitter.expected), each)
         is_tight, (excess, seconds) = not self.objective.fits(ranked[0].fitter.plain), ranked[0].promise
-        is_large = self.size > _WORK / _FINALISTS
-        finalists = list(islice(distinct.values(), _FINALISTS - is_large))
+        is_large, finalists = self.size > _LARGE, list(islice(distinct.values(), _FINALISTS))
         # Of the near ones, the simplest and then the leanest goes first. Where memory is short, the quickest does.
         near = [each for each in finalists if each.promise <= (excess, seconds * (1 + _NEAR * (not is_tight)))]
         first = min(near, key=lambda each: (each.plan.intricacy, each.fitter.expected.peak_bytes))
@@ -149,7 +149,7 @@ class Planner:
         evaluated = {first.outcome.candidate: first}
 
         def proposals(best: Candidate) -> Proposals[Candidate]:
-            for each in others if is_tight or not is_large else ():
+            for each in () if is_large and self.objective.fits(best) else others:
                 holder, is_hopeless = evaluated[best], each.promise[0] and self.objective.fits(best)
                 gain = _LEAST_GAIN * (each.plan.intricacy >= holder.plan.intricacy)
                 hope = _at_best(each.fitter.expected, holder.fitter.expected, best)
@@ -190,7 +190,8 @@ class Planner:
 
     def _tried(self, drafter: Drafter, sketches: Sequence[Sketch], affordable: int, means: Means) -> list[Rated]:
         """Sketches are compared with the leanest storage. The best get the others, within the `affordable` plans."""
-        allowed = min(max(affordable, _FEWEST_PLANS), _MOST_PLANS)
+        is_costly = self.batched.count > 1 and self.size > _LARGE
+        allowed = 1 if is_costly else min(max(affordable, _FEWEST_PLANS), _MOST_PLANS)
         restored = max(_RESTORED, (affordable - allowed) // len(drafter.storages))
 
         def drafted(sketch: Sketch, storages: slice) -> list[tuple[Sketch, Rated]]:
