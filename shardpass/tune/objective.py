@@ -16,8 +16,8 @@ _MEMORY_PRICE = 0.2
 _MARKED = 0.1
 # Bytes that are not worth a thought: on a machine, and in programs of unknown scale.
 _MACHINE_ALLOWANCE, _ALLOWANCE = 1 << 20, 1 << 14
-# A share of the device's memory. A back end needs some for itself, and XLA may hold 6% more than the estimate.
-_USABLE = 0.9
+# A share of the device's memory. A back end needs some for itself, and XLA may hold 10% more than the estimate.
+_USABLE = 0.85
 
 
 class Score(Protocol):
