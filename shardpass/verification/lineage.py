@@ -75,13 +75,8 @@ def lineages(module: ir.Module, entry: ir.Operation) -> list[Lineage]:
         if len(op.results) and any(map(is_float, op.operands)):
             freedom = freedom_of(op)
             parts.append(Lineage(computed=freedom is not Freedom.NONE))
-        if (
-            op.name in _ANY_ALGORITHM
-            or _is_solver(op)
-            or _is_complex_product(op)
-            or _is_grouped(op)
-            or _is_unordered(op)
-        ):
+        checks = _is_solver, _is_complex_product, _is_grouped, _has_holes, _is_unordered
+        if op.name in _ANY_ALGORITHM or any(check(op) for check in checks):
             parts.append(Lineage(needs_finite=True))
         if len(op.regions):
             nested = [inner for region in op.regions for block in region.blocks for inner in editing.ops_of(block)]
@@ -117,6 +112,11 @@ def _is_grouped(op: ir.Operation) -> bool:
     """XLA may compute a grouped convolution as a dense one, whose zeros spread a NaN to the other groups."""
     counts = ("feature_group_count", "batch_group_count")
     return any(name in op.attributes and ir.IntegerAttr(op.attributes[name]).value > 1 for name in counts)
+
+
+def _has_holes(op: ir.Operation) -> bool:
+    """XLA skips the holes and the padding of a dilated input, where the spec multiplies zeros with the kernel."""
+    return "lhs_dilation" in op.attributes and max(ir.DenseI64ArrayAttr(op.attributes["lhs_dilation"]), default=1) > 1
 
 
 def _is_unordered(op: ir.Operation) -> bool:
