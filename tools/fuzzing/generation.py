@@ -61,6 +61,8 @@ def _possible(options: dict[str, Any], backend: str = "xla") -> dict[str, Any]:
     has = load(options["target"]).capabilities if "target" in options else EVERYTHING
     if options.get("form") == "wrapped" and (backend != "xla" or "collective_permute" not in has.collectives):
         del options["form"]
+    if "target" in options and load(options["target"]).form != "partition":
+        options.setdefault("form", "partition")
     if has.wiring.group_sizes:
         options.pop("partition_id", None)
     return options
