@@ -137,10 +137,11 @@ class Page:
             return ""
         at = Paths(each.position for each in found.by_line).at
         by_line = tables.html(profile.rows(found.by_line, _MAX_ROWS, lambda place: at(place).removeprefix(" at ")))
-        by_scope = f"<h2>By name scope</h2>{tables.html(profile.rows(found.by_scope, _MAX_ROWS, None))}"
-        return (
-            f'<section id="time"><h2>Where the time goes</h2>{by_line}{by_scope * (len(found.by_scope) > 1)}</section>'
+        by_scope = (
+            f"<section><h2>By name scope</h2>{tables.html(profile.rows(found.by_scope, _MAX_ROWS, None))}</section>"
         )
+        sections = f'<section id="time"><h2>Where the time goes</h2>{by_line}</section>'
+        return f'<div class="tables">{sections}{by_scope * (len(found.by_scope) > 1)}</div>'
 
     def _economies(self) -> str:
         if not (listed := self._findings.economies):

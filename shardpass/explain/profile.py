@@ -20,9 +20,9 @@ from shardpass.units import duration, quantity
 _MAX_NESTING = 32  # calls; locations share their parts, so a small file can spell an exponential tree
 _SCOPE_DEPTH = 3  # parts of a scope in the table by scope: the pass, a kind of layer, and a part of it
 _NEARLY_ALL = 0.8  # of the step
-# JAX's own parts of a name stack, which say nothing of the model.
+# JAX's own parts of a name stack, and an einsum's formula, which say nothing of the model.
 _PLUMBING = re.compile(
-    r"p?jit\(.*\)|while|body|cond|closed_call|checkpoint|shard_map|custom_[jv][vj]p_call\w*|branch_.*"
+    r"p?jit\(.*\)|while|body|cond|closed_call|checkpoint|shard_map|custom_[jv][vj]p_call\w*|branch_.*|.*->.*"
 )
 _TRANSFORMATION = re.compile(r"\b(?:transpose|jvp|vmap)\(")
 
