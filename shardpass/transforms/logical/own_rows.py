@@ -36,9 +36,7 @@ from shardpass.transforms.logical.rebuilding import (
 from shardpass.transforms.part_copier import on_parts
 from shardpass.transforms.parts import Parts
 
-_MOST_WASTE = (
-    0.125  # of a tile's rows, which are mapped twice as its last chunk overlaps. Beyond it, chunks get smaller
-)
+_MOST_WASTE = 0.125  # of a tile's rows, which its last chunk maps a second time. Beyond it, chunks get smaller
 _MOST_PARTS = 32  # of a chunk; smaller ones would leave the kernels too little to do
 
 
@@ -64,9 +62,8 @@ class _Function(NamedTuple):
         if parts.count == 1:
             return block
         batch = batch_with(block, solution.rule, (block.arguments[0], self.row_dim))
-        if batch is None or not batch.dims.keys().isdisjoint(
-            block.arguments[len(block.arguments) - len(self.others) :]
-        ):
+        others = block.arguments[len(block.arguments) - len(self.others) :]
+        if batch is None or not batch.dims.keys().isdisjoint(others):
             return None
         cut = IndependentCut.of(block, batch, parts, solution.rule)
         return on_parts(block, cut, list(map(batch.dims.get, block.results))) if cut else None
@@ -104,9 +101,8 @@ class _Map:
         written = [*filter(None, (_written_rows(each, loop, uses, size) for each in stacks))]
         if not written or len(written) < len(stacks) or any(each.whole.shape[each.dim] != size for each in read):
             return None
-        function = _function(
-            loop.body, [each.piece for each in read], [each.piece for each in written], read[0].dim + 1
-        )
+        given, made = ([each.piece for each in ports] for ports in (read, written))
+        function = _function(loop.body, given, made, read[0].dim + 1)
         if function is None or not set(function.others) <= set(captures(loop.body)):
             return None
         one = function.on(1, solution)
@@ -201,12 +197,9 @@ def _written_rows(stack: Carried, loop: Stepping, uses: Uses, size: int) -> _Row
     if not update or update.name != UPDATE or update.operands[0] is not stack.argument:
         return None
     stride, merge = _whole_stride(update, loop), _sole_reader(stack.result, uses)
-    if (
-        not stride
-        or not merge
-        or merge.name != "stablehlo.reshape"
-        or not _is_chunked(stack.result, merge.result, stride.dim)
-    ):
+    if not stride or not merge or merge.name != "stablehlo.reshape":
+        return None
+    if not _is_chunked(stack.result, merge.result, stride.dim):
         return None
     dim, whole = stride.dim, merge.result
     if whole.shape[dim] != size:
@@ -251,32 +244,28 @@ def _is_remainder_alike(
     """`one` is the loop's function for one row, which reads the `others` too."""
     joins = [each.whole.op for each in written if each.whole.op]
     made, done = [join.operands[1] for join in joins], joins[0].operands[0].shape[written[0].dim]
-    rests = {
-        (_moved_from(op, each.dim, done), each.dim): op.result
-        for op in block.ops
-        for each in read
-        if op.name == "stablehlo.slice" and _moved_from(op, each.dim, done) is each.whole
-    }
-    given = [rests[each.whole, each.dim] for each in read if (each.whole, each.dim) in rests]
-    if len(given) < len(read) or any(
-        own.shape[each.dim] + done != each.whole.shape[each.dim] for each, own in zip(read, given)
-    ):
+    given = [*filter(None, (_remainder(block, each, done) for each in read))]
+    if len(given) < len(read):
         return False
     following = dependents(block.ops, given)
     ops = [op for op in block.ops if not following.isdisjoint(op.results) or _is_spread(op)]
     function = _function(Block(ops=ops), given, made, read[0].dim)
     rival = function and function.on(1, solution)
-    if (
-        function is None
-        or rival is None
-        or any(own.type.size != each.type.size for own, each in zip(one.results, rival.results))
-    ):
+    if function is None or rival is None:
         return False
     b, rows = Builder(), one.arguments[: len(read)]
-    viewed = [b.reshape(row, own.shape) for row, own in zip(rows, rival.arguments) if row.type.size == own.type.size]
-    if len(viewed) < len(rows):
+    ports = (*zip(rows, rival.arguments), *zip(one.results, rival.results))
+    if any(own.type.size != other.type.size for own, other in ports):
         return False
+    viewed = [b.reshape(row, own.shape) for row, own in zip(rows, rival.arguments)]
     return all(map(Sameness(()), b.inline(one, [*rows, *others]), b.inline(rival, [*viewed, *function.others])))
+
+
+def _remainder(block: Block, rows: _Rows, done: int) -> Value | None:
+    """The slice that has all rows after the first `done`."""
+    wanted = rows.whole.type.with_dim(rows.dim, rows.whole.shape[rows.dim] - done)
+    slices = (op for op in block.ops if op.name == "stablehlo.slice" and op.result.type is wanted)
+    return next((op.result for op in slices if _moved_from(op, rows.dim, done) is rows.whole), None)
 
 
 def _is_spread(op: Op) -> bool:

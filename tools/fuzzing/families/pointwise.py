@@ -80,7 +80,8 @@ def convert(b: Builder) -> Tensor:
 
 def bitcast(b: Builder) -> Tensor:
     x = b.pick((*INTEGERS, "f32"), exact=True)
-    x = b.op("abs", [x]) if x.element == "f32" else x  # the sign of a zero depends on the order of a sum
+    if x.element == "f32":  # the sign of a zero and the payload of a NaN depend on the order of a reduction
+        x = b.select(b.compare("EQ", x, x), b.op("abs", [x]), b.constant(0, x.element, x.shape))
     bits = int(x.element.lstrip("uif"))
     if x.rank and x.shape[-1] in (2, 4, 8) and bits * x.shape[-1] <= 64 and x.element != "f32":
         return b.op("bitcast_convert", [x], shape=x.shape[:-1], element=f"i{bits * x.shape[-1]}")
