@@ -8,10 +8,15 @@ import jax
 import jax.numpy as jnp
 import pytest
 from fuzzing.squeezing import squeezed
+from traced import lowered
 from train_steps import LAYER_KINDS, attention, batch_norm, lowered_step, mlp, train_step
 
 import shardpass
 from shardpass.cli.opt import main
+from shardpass.frontend.importer import import_module
+from shardpass.graph.ops import WHILE
+from shardpass.mlir.source import read
+from shardpass.transforms.memory.stretches import stretches_of
 
 SPLIT = {"mesh": {"x": 2, "y": 2}, "argument_specs": {"tokens": ("x",), "*[up]": (None, None, "y")}}
 BY_BATCH = {"mesh": {"x": 2}, "argument_specs": {"tokens": ("x",), "weights": ("x",)}, "target": "h100"}
@@ -95,6 +100,20 @@ def test_more_memory_is_used_to_recompute_less():
     assert tight.estimate.peak_bytes < loose.estimate.peak_bytes < whole
     assert tight.costs.flops >= loose.costs.flops
     assert len(str(tight)) > len(str(loose))
+
+
+@pytest.mark.parametrize(("width", "may_repeat"), [(1, True), (64, False)])
+def test_a_loop_is_not_repeated_if_it_holds_more_than_can_be_freed(width, may_repeat):
+    def step(x):
+        kept = [jax.lax.fori_loop(0, 4, lambda _, h: jnp.sin(h[:, None] + x[:width]).sum(1), x)]
+        for _ in range(31):
+            kept.append(jnp.tanh(kept[-1]))
+        return functools.reduce(jnp.multiply, kept[::-1])
+
+    body = import_module(read(lowered(step, (64,), x64=False))).functions[0].body
+    outer = next(stretches_of(body, lambda value: value.type.bytes))
+    assert outer.block is body
+    assert any(op.name == WHILE for op in outer.ops) == may_repeat
 
 
 def test_what_couples_the_batch_or_forbids_regrouping_prevents_microbatches(scanned):

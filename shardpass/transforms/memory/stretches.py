@@ -13,7 +13,7 @@ from shardpass.analysis.loops import Carried, trip_count
 from shardpass.analysis.memory_spaces import destination
 from shardpass.analysis.uses import Uses
 from shardpass.cost.memory import held_over_time
-from shardpass.graph.ops import BARRIER, WHILE, Block, BoundaryOp, Op, Value, is_mergeable, uses
+from shardpass.graph.ops import BARRIER, CONTROL_FLOW, WHILE, Block, BoundaryOp, Op, Value, is_mergeable, uses
 from shardpass.transforms.logical.loop_roles import SLICE, UPDATE, Stepping
 
 _FINEST_SEGMENT = 8  # halvings of a block's kept bytes; 256 segments are two for each layer of the deepest models
@@ -164,16 +164,24 @@ def _stacks_of(loop: Op, every: Uses) -> Iterator[tuple[Stack, Value]]:
             yield Stack(each, row, reads), written
 
 
-def _straight(block: Block, size: Bytes, runs: float, taped: set[Op]) -> Stretch | None:
-    ops, end = block.ops, len(block.ops)
-    made = {value: index for index, op in enumerate(ops) for value in op.results if size(value)}
-    reads: dict[Value, list[int]] = {value: [index] for value, index in made.items()}
-    for index, read in enumerate((*(uses(op) if op.results else () for op in ops), block.results)):
+def _lives(block: Block, size: Bytes) -> tuple[dict[Value, list[int]], Sequence[int]]:
+    """For each stored value of the block, where it is made and then read; and the bytes that they hold at each op."""
+    reads = {value: [index] for index, op in enumerate(block.ops) for value in op.results if size(value)}
+    for index, read in enumerate((*(uses(op) if op.results else () for op in block.ops), block.results)):
         for value in read:
             if value in reads:
                 reads[value].append(index)
-    profile = held_over_time(((times[0] + 1, times[-1], int(size(value))) for value, times in reads.items()), end + 1)
-    pivot = profile.index(max(profile))
+    lives = ((times[0] + 1, times[-1], int(size(value))) for value, times in reads.items())
+    return reads, held_over_time(lives, len(block.ops) + 1)
+
+
+def _working_bytes(op: Op, size: Bytes) -> int:
+    return max(max(_lives(region, size)[1]) for region in op.regions) if op.name in CONTROL_FLOW else 0
+
+
+def _straight(block: Block, size: Bytes, runs: float, taped: set[Op]) -> Stretch | None:
+    ops, (reads, profile) = block.ops, _lives(block, size)
+    made, pivot = {value: times[0] for value, times in reads.items()}, profile.index(max(profile))
     needed = [value for value, times in reads.items() if times[0] < pivot <= times[-1]]
     kept = [0.0] * pivot
     for value in needed:
@@ -187,6 +195,10 @@ def _straight(block: Block, size: Bytes, runs: float, taped: set[Op]) -> Stretch
     pinned.update(block.results)
     repeatable = [op for op in segments if may_repeat(op) and op not in taped and pinned.isdisjoint(op.results)]
     repeatable = [op for op in repeatable if all(value in made for value in op.results)]
+    at_stake = sum(kept[made[op.results[0]]] for op in repeatable)
+    repeatable = [
+        op for op in repeatable if _working_bytes(op, size) <= at_stake
+    ]  # or it would hold more than it frees
     if not repeatable:
         return None
     given = {value for op in repeatable for value in uses(op) if value not in made}
