@@ -90,9 +90,11 @@ class MoveSearch:
         queue: list[tuple[float, int, float, float, MoveState, tuple[tuple[str, MoveState], ...]]]
         queue = [(0, 0, 0, 0, self._start, ())]
         visited: set[MoveState] = set()
-        least = self._least_price(self._start, size, target)
-        if hosts:
-            least = max(least, self._least_between_hosts(self._start, size, *hosts))
+        least_from = functools.cache(lambda state: self._least_price(state, size, target))
+        least_between_hosts = functools.cache(
+            lambda state: self._least_between_hosts(state, size, set(hosts[0]), hosts[1]) if hosts else 0.0
+        )
+        least = max(least_from(self._start), least_between_hosts(self._start))
         while queue and len(visited) < _MAX_EXPANSIONS:
             _, _, spent, before_last, state, path = heapq.heappop(queue)
             if state in visited:
@@ -107,10 +109,10 @@ class MoveSearch:
                 if path and kind in _FUSES and path[-1][0] == kind:
                     before, earlier, base = path[-2][1] if len(path) > 1 else self._start, path[:-1], before_last
                 price = base + price_of(kind, before, after, size, target) + _STEP_PRICE
-                bound = price + self._least_price(after, size, target)
+                bound = price + least_from(after)
                 if hosts:  # a collective that later moves fuse with may do their work between hosts at no extra price
                     paid, at = (base, before) if kind in (GATHER, REDUCE_SCATTER) else (price, after)
-                    bound = max(bound, paid + self._least_between_hosts(at, size, *hosts))
+                    bound = max(bound, paid + least_between_hosts(at))
                 if after == self._goal and price <= least * (1 + _ROUNDING) + _STEP_PRICE:  # no plan can be cheaper
                     return [*earlier, (kind, after)]
                 heapq.heappush(queue, (bound, -next(order), price, base, after, (*earlier, (kind, after))))
@@ -147,20 +149,22 @@ class MoveSearch:
         missing = size / self._goal.tiles - held
         return target.least_price(missing) if missing > size * _ROUNDING else 0.0
 
-    def _least_between_hosts(self, state: MoveState, size: float, outer: Axes, link: Speed) -> float:
+    def _least_between_hosts(self, state: MoveState, size: float, outer: set[Axis], link: Speed) -> float:
         """What the average host needs and does not hold. Hosts differ on the `outer` axes, which are all of size 2."""
         if self._goal.partial:
             return 0.0
-        needed, held = size, float(set(outer).isdisjoint(state.partial))
-        for have, want in zip(state.dims, self._goal.dims):
-            for axis, wanted in itertools.zip_longest(have, want):
-                if wanted in outer:
-                    needed /= 2
-                if axis in outer and axis is not wanted:
-                    held /= 2
+        if outer.isdisjoint(state.partial):
+            ends = (
+                itertools.zip_longest(have, want) for have, want in zip(state.dims, self._goal.dims) if have != want
+            )
+            held = 0.5 ** len(
+                [axis for pairs in ends for axis, wanted in pairs if axis is not wanted and axis in outer]
+            )
+        else:
+            held = 0.0
         if held == 1:
             return 0.0
-        received = needed * (1 - held) * count(outer) / self._devices
+        received = size * (1 - held) * 2.0 ** len(outer.difference(self._wanted)) / self._devices
         return (received / link.bandwidth + link.latency) * DEFAULT_BANDWIDTH
 
     def _moves(self, state: MoveState) -> Iterator[tuple[str, MoveState]]:
