@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from shardpass.pipeline import Pass
 from shardpass.stages import PerDevice
-from shardpass.tune.evaluation import Context
+from shardpass.tune.evaluation import Context, Decided
 from shardpass.tune.fitting import fit_memory
 from shardpass.tune.ladder import Means
 
@@ -19,5 +19,5 @@ class FitMemory(Pass, name="fit-memory"):
     microbatch: bool = True
     offload: bool = True
 
-    def apply(self, program: PerDevice, context: Context) -> PerDevice:
+    def apply(self, program: PerDevice | Decided, context: Context) -> PerDevice:
         return fit_memory(program, context, Means(self.recompute, self.microbatch, self.offload, offload_state=False))

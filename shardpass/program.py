@@ -137,7 +137,10 @@ class Program:
         if isinstance(self.stage, Decided):
             done = [step.transformation for step in (*self.stage.context.lowering, *self.stage.context.overlap)]
             if list(islice(pending, len(done))) == done:
-                self._arrive(self.stage.winner.code, [pending.popleft() for _ in done])
+                skipped = [pending.popleft() for _ in done]
+                # A pass that takes the decision itself may never ask for its code, which is made on demand.
+                is_taken = pending and Decided in stages_of(type(pending[0]).apply).takes
+                self._arrive(self.stage if is_taken else self.stage.winner.code, skipped)
 
     def _take_back(self) -> None:
         if self._lent and bytecode_of(self._lent[0]) != self._lent[1]:

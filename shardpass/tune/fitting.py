@@ -17,7 +17,7 @@ from shardpass.mlir.locations import position_of
 from shardpass.rules.lookup import rewrite_for
 from shardpass.solve.preparation import propagated
 from shardpass.solve.signature import Signatures
-from shardpass.stages import Annotated, PerDevice
+from shardpass.stages import Annotated, PerDevice, Solved
 from shardpass.transforms.batches import batches_of, cuts_of
 from shardpass.transforms.logical.simplify import simplify
 from shardpass.transforms.memory.microbatches import in_microbatches
@@ -25,7 +25,7 @@ from shardpass.transforms.memory.stretches import tapes_of
 from shardpass.transforms.parts import Parts
 from shardpass.transforms.proposal import Proposal, Proposals
 from shardpass.tune.choosing import choose
-from shardpass.tune.evaluation import LEANER_AT_BEST, Candidate, Context, evaluate
+from shardpass.tune.evaluation import LEANER_AT_BEST, Candidate, Context, Decided, evaluate
 from shardpass.tune.ladder import Ladder, Means, Rung
 from shardpass.tune.objective import Figures, Objective
 from shardpass.tune.screening import promise, screen
@@ -236,14 +236,23 @@ def _is_worth_going_on(latest: Fitter, before: Fitter | None) -> bool:
     return not excess and seconds < old_seconds
 
 
-def fit_memory(program: PerDevice, context: Context, means: Means) -> PerDevice:
+def fit_memory(program: PerDevice | Decided, context: Context, means: Means) -> PerDevice:
     """A program that holds too much is made again from its annotations. `context` is that of those.
 
     What is done must bring it within the limit. Short of that, the user is better served by the plain warning.
     """
-    objective, solved = context.objective, program.solved
-    if solved is None or objective.fits(program.simulation(context.target)) or not any(means):
+    if isinstance(program, Decided):
+        winner = program.winner
+        return winner.code if context.objective.fits(winner) else _fitted(winner.solved, context, means) or winner.code
+    if program.solved is None or context.objective.fits(program.simulation(context.target)):
         return program
+    return _fitted(program.solved, context, means) or program
+
+
+def _fitted(solved: Solved, context: Context, means: Means) -> PerDevice | None:
+    if not any(means):
+        return None
+    objective = context.objective
     graph, signatures = solved.graph, solved.problems[0].signatures
     whole = Batched(graph.functions[0])
     fitter = cache(lambda each: Fitter(each.function, signatures, objective, means))
@@ -257,7 +266,7 @@ def fit_memory(program: PerDevice, context: Context, means: Means) -> PerDevice:
         economies = (*best.economies(fitter(best).plain, fitter(whole).plain), *outcome.economies)
         if economies and objective.fits(outcome.candidate):
             return replace(outcome.candidate.code, economies=economies)
-    return program
+    return None
 
 
 def with_entry(graph: Graph, function: Function) -> Graph:
