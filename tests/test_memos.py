@@ -143,6 +143,7 @@ def test_every_field_of_a_rule_counts_in_its_likeness():
         "divisor": 0,
         "flops": 1.0,
         "is_product": False,
+        "sends": True,
         "pace": 0.5,
         "hides_work": True,
         "stays_spread": True,

@@ -107,7 +107,7 @@ def test_a_missed_budget_is_told_and_may_fail():
     text = sharded_step(2, 16)
     result = shardpass.partition(text, memory_budget=10)
     (warning,) = result.warnings
-    assert f"about {result.costs.peak_memory:,} bytes at the peak" in warning.message
+    assert f"about {result.costs.peak_memory / 1024:.2f} KiB at the peak" in warning.message
     assert not result.remarks
     assert not shardpass.partition(text, memory_budget=2**30, fail_over_budget=True).warnings
     with pytest.raises(shardpass.ShardpassError, match="above the memory budget of 10"):

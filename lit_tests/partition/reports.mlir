@@ -93,9 +93,17 @@ module @manual_partial_axis_index attributes {mhlo.num_partitions = 8 : i32, mhl
 
 // -----
 
-// Ties are frequent and the lowest global index must win: combine one (value, index) pair per row and shard with the op's own reducer, never with add.
+// Ties are frequent and the lowest global index must win: the shards agree on each row's extremum, and then on the least index that has it.
 // CHECK-LABEL: module @argmax_sharded_ties
-// CHECK: stablehlo.all_gather{{.*}} -> tensor<4x12xi32>
+// CHECK: stablehlo.all_reduce
+// CHECK: stablehlo.maximum
+// CHECK: -> tensor<3xi32>
+// CHECK: stablehlo.all_reduce
+// CHECK: stablehlo.minimum
+// CHECK: -> tensor<3xi32>
+// CHECK: stablehlo.all_reduce
+// CHECK: stablehlo.minimum
+// CHECK: -> tensor<1x6xi32>
 module @argmax_sharded_ties attributes {mhlo.num_partitions = 8 : i32, mhlo.num_replicas = 1 : i32} {
   sdy.mesh @mesh = <["x"=2, "y"=4]>
   func.func public @main(%arg0: tensor<6x400xi32> {sdy.sharding = #sdy.sharding<@mesh, [{"x"}, {"y"}]>}) -> (tensor<6xi32> {jax.result_info = "result[0]", sdy.sharding = #sdy.sharding<@mesh, [{"x"}]>}, tensor<6xi32> {jax.result_info = "result[1]", sdy.sharding = #sdy.sharding<@mesh, [{"x"}]>}) {

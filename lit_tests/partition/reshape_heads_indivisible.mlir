@@ -1,8 +1,9 @@
 // RUN: shardpass-opt %s | filecheck %s --implicit-check-not=stablehlo.all_ --implicit-check-not=stablehlo.collective_ --implicit-check-not=stablehlo.reduce_scatter
 // RUN: shardpass-opt --verify %s -o /dev/null
 
-// Six heads do not divide over four devices, so each device exchanges with one neighbour.
-// CHECK: stablehlo.all_gather{{.*}}dense<{{\[\[}}0, 1], [2, 3]]>{{.*}}(tensor<4x12xf32>) -> tensor<4x24xf32>
+// Six heads do not divide over four devices. Each exchanges half a tile with one neighbour, and then the sums.
+// CHECK: stablehlo.all_to_all{{.*}}dense<{{\[\[}}0, 1], [2, 3]]>{{.*}}(tensor<4x12xf32>) -> tensor<2x24xf32>
+// CHECK: stablehlo.all_gather{{.*}}dense<{{\[\[}}0, 1], [2, 3]]>{{.*}}(tensor<2x3xf32>) -> tensor<4x3xf32>
 module @jit_reshape_heads_indivisible attributes {mhlo.num_partitions = 4 : i32, mhlo.num_replicas = 1 : i32} {
   sdy.mesh @mesh = <["x"=4]> {stablehlo.mesh = {axes = [{name = "x", size = 4 : i64}]}}
   func.func public @main(%arg0: tensor<4x48xf32> {sdy.sharding = #sdy.sharding<@mesh, [{}, {"x"}]>}) -> (tensor<4x48xf32> {jax.result_info = "result", sdy.sharding = #sdy.sharding<@mesh, [{}, {"x"}]>}) {
