@@ -73,8 +73,14 @@ def run(source, stepwise, **options):
     return shardpass.Partitioned(program), figures
 
 
-@pytest.mark.parametrize("name", FULL_SIZE)
-@pytest.mark.parametrize("decision", ["restructure", "auto-shard"])
+# Without their annotations, the train steps of the language model differ mainly in whether they scan, and in size.
+DISTINCT = [name for name in FULL_SIZE if not name.startswith(("train_8b", "train_70b"))]
+DISTINCT += ["train_8b_fsdp", "train_8b_scan_64_devices", "train_8b_accumulated"]
+
+
+@pytest.mark.parametrize(
+    ("decision", "name"), [*(("restructure", name) for name in FULL_SIZE), *(("auto-shard", name) for name in DISTINCT)]
+)
 def test_a_plan_is_chosen_by_the_estimate_of_what_is_emitted(name, decision, monkeypatch):
     """Stepwise, the passes after the decision make the emitted code afresh."""
     monkeypatch.setattr(Program, "verifies_each", False)

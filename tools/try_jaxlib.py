@@ -57,7 +57,8 @@ def install(interpreter: str, environment: Path, version: str) -> bool:
     packages = [f"jax=={version}", f"jaxlib=={version}", "--editable", f"{ROOT}[test]"]
     steps = (
         [interpreter, "-m", "venv", "--clear", str(environment)],
-        [str(environment / "bin" / "python"), "-m", "pip", "install", "--quiet", *packages],
+        [str(environment / "bin" / "python"), "-m", "pip", "install", "--quiet", "--no-compile", *packages],
+        [str(environment / "bin" / "python"), str(ROOT / "tools" / "precompile.py")],
     )
     return not any(map(subprocess.call, steps))
 
