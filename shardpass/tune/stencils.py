@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain, product
+from itertools import chain, islice, product
+from typing import Any
 
+from shardpass.cost.estimate import Saving
 from shardpass.graph.ops import Block, Function, Op, Value, blocks, captures, walk
 from shardpass.placement.layout import Annotation, Layout
 from shardpass.rules.stencils import Stencil
@@ -21,6 +23,7 @@ from shardpass.transforms.logical.fuse_stencils import fuse_stencils, is_one_ste
 from shardpass.transforms.proposal import Proposal, Proposals
 from shardpass.tune.choosing import choose
 from shardpass.tune.evaluation import Candidate, Context, Tuned, evaluate
+from shardpass.tune.objective import Score
 
 # Steps for one exchange. Beyond the last, a launch is a small part of any step.
 _DEPTHS = (1, 2, 4, 8, 16)
@@ -31,6 +34,7 @@ _LEAST_GAIN = 0.02
 _SAMPLE = 3 * _DEPTHS[-1]  # ops that read across tiles: a few exchanges at the greatest depth
 
 _Way = tuple[int, bool]  # a depth, and whether the interior comes first
+_Variant = tuple[_Way, Callable[[], Problem]]
 _EVERY_WAY = tuple(product(_DEPTHS, (False, True)))
 
 
@@ -41,11 +45,23 @@ def choose_stencils(program: Solved, context: Context) -> Solved:
     longest = max(seeds, key=lambda block: len(seeds[block]))
     if not seeds[longest]:
         return program
-    ways: Container[_Way] = _EVERY_WAY
-    if len(seeds[longest]) > 2 * _SAMPLE:
-        sample = _sample(program, longest.ops[: longest.ops.index(seeds[longest][_SAMPLE])], longest, layouts)
-        ways = _tuned(sample, ways, context)[1][-1:]
-    return _tuned(program, ways, context)[0]
+    if len(seeds[longest]) <= 2 * _SAMPLE:
+        return _tuned(program, context)[0]
+    sample = _sample(program, longest.ops[: longest.ops.index(seeds[longest][_SAMPLE])], longest, layouts)
+    variant = next(_variants(problem, layouts, context.target, _tuned(sample, context)[1][-1:]), None)
+    if variant is None:
+        return program
+    plain, proposal = evaluate(program, context), _proposal(program, variant, context)
+    # If it beats what the plain code could hope for, the overlap of that need not be made.
+    rivals: list[Score] = [*islice(plain.at_best(), 1), plain]
+    for rival in rivals:
+        if savings := choose(rival, _only(proposal), context.objective)[1]:
+            return _decided(program, proposal.candidate, savings, context)
+    return _decided(program, plain, [], context)
+
+
+def _only(proposal: Proposal[Any]) -> Proposals[Any]:
+    yield proposal
 
 
 def _sample(program: Solved, ops: list[Op], block: Block, layouts: dict[Value, Layout]) -> Solved:
@@ -59,39 +75,50 @@ def _sample(program: Solved, ops: list[Op], block: Block, layouts: dict[Value, L
     return Solved(replace(program.graph, functions=[function]), [sample])
 
 
-def _tuned(program: Solved, ways: Container[_Way], context: Context) -> tuple[Solved, list[_Way]]:
+def _tuned(program: Solved, context: Context) -> tuple[Solved, list[_Way]]:
     """With each way that was the best for a time."""
     problem, kept = program.problems[0], list[_Way]()
-    variants = _variants(problem, layouts_of(problem), context.target, ways)
+    variants = _variants(problem, layouts_of(problem), context.target, _EVERY_WAY)
     if (first := next(variants, None)) is None:
         return program, kept
 
     def proposals(best: Candidate) -> Proposals[Candidate]:
         waiting = 1.0  # the share of the step, at this depth
-        for (depth, interior_first), made in chain([first], variants):
+        for variant in chain([first], variants):
+            depth, interior_first = variant[0]
             if interior_first and waiting < _LEAST_GAIN:
                 continue
-            seed(variant := made())
-            what = "exchanged a stencil's rims " + ("once a step" if depth == 1 else f"once in {depth} steps")
-            what += ", and computed its interior meanwhile" if interior_first else ""
-            stencil = next(op for op in walk(variant.function.body) if isinstance(op, Stencil))
-            candidate = evaluate(Solved(program.graph, [variant]), context)
-            best = yield Proposal(candidate, what, stencil.loc, _LEAST_GAIN)
-            kept.extend([(depth, interior_first)] * (best is candidate))
+            best = yield (proposal := _proposal(program, variant, context))
+            candidate = proposal.candidate
+            kept.extend([variant[0]] * (best is candidate))
             waiting = candidate.lowered.exposed_seconds / (candidate.lowered.seconds or 1)
             if best is not candidate and depth > _BREAK_EVEN and not interior_first:
                 return
 
     plain = evaluate(program, context)
     winner, savings = choose(plain, proposals(plain), context.objective)
+    return _decided(program, winner, savings, context), kept
+
+
+def _proposal(program: Solved, variant: _Variant, context: Context) -> Proposal[Candidate]:
+    (depth, interior_first), made = variant
+    seed(problem := made())
+    what = "exchanged a stencil's rims " + ("once a step" if depth == 1 else f"once in {depth} steps")
+    what += ", and computed its interior meanwhile" if interior_first else ""
+    stencil = next(op for op in walk(problem.function.body) if isinstance(op, Stencil))
+    return Proposal(evaluate(Solved(program.graph, [problem]), context), what, stencil.loc, _LEAST_GAIN)
+
+
+def _decided(program: Solved, winner: Candidate, savings: Sequence[Saving], context: Context) -> Tuned:
+    """Each variant that was kept replaced the one before it, so the last is credited with all that they saved."""
     if savings:
-        winner.solved.problems[0].savings = (replace(savings[-1], seconds=plain.seconds - winner.seconds),)
-    return Tuned(program.graph, winner.solved.problems, winner=winner, context=context), kept
+        winner.solved.problems[0].savings = (replace(savings[-1], seconds=sum(each.seconds for each in savings)),)
+    return Tuned(program.graph, winner.solved.problems, winner=winner, context=context)
 
 
 def _variants(
     problem: Problem, layouts: dict[Value, Layout], target: Target, ways: Container[_Way]
-) -> Iterator[tuple[_Way, Callable[[], Problem]]]:
+) -> Iterator[_Variant]:
     """By rising depth, for as long as that makes the stencils larger."""
     habits = target.habits
 
