@@ -121,6 +121,19 @@ def test_other_back_ends(targets, options):
     shardpass.verify(source, module)
 
 
+def test_a_long_chain_gets_the_remedy_of_its_sample(targets):
+    def steps(_, u):
+        for _ in range(26):
+            (u,) = periodic(_, u)
+        return (u,)
+
+    source = solver(steps, (48, 72), trips=1)
+    text, done = partitioned(source, target=targets[DEEP])
+    assert "exchanged a stencil's rims" in done
+    assert text.count("stablehlo.collective_permute") + text.count("stablehlo.all_to_all") <= 26
+    shardpass.verify(source, text)
+
+
 def test_a_loop_with_an_op_that_may_trap_keeps_its_trips(targets):
     source = solver(lambda trip, u: (periodic(trip, u)[0] // (u | 1),), (96, 144))
     module, done = partitioned(source, target=targets[DEEP])
