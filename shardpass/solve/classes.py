@@ -71,14 +71,25 @@ class Prices(dict[tuple[Layout, ...], float]):
     ) -> None:
         self._planner, self._type, self._manual, self._touch, self._costs = planner, type, manual, touch, costs
         self.traffic: dict[tuple[Layout, ...], float] = {}  # each price, without that of touching the copies
+        self._settled: set[tuple[Layout, ...]] = set()
 
     def __missing__(self, layouts: tuple[Layout, ...]) -> float:
+        return self._priced(layouts, self._planner)
+
+    def settle(self, layouts: tuple[Layout, ...], exact: ReshardPlanner) -> float:
+        """From now on their price is that of this planner."""
+        if layouts in self._settled:
+            return self[layouts]
+        self._settled.add(layouts)
+        return self._priced(layouts, exact)
+
+    def _priced(self, layouts: tuple[Layout, ...], planner: ReshardPlanner) -> float:
         made, copies = layouts[0], set(layouts)
         copies.remove(made)
         if len(copies) > 1:
-            traffic = self._planner.routes(self._type, made, frozenset(copies), self._manual).price
+            traffic = planner.routes(self._type, made, frozenset(copies), self._manual).price
         else:
-            traffic = self._planner.price(self._type, made, next(iter(copies), made), self._manual)
+            traffic = planner.price(self._type, made, next(iter(copies), made), self._manual)
         if traffic and self._costs:
             traffic = self._costs.price(traffic, self._type, made, copies)
         touched = 0

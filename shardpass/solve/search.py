@@ -5,6 +5,9 @@ Its price is a screen: what it finds is only proposed.
 Changing one op's strategy rarely pays: it only pushes a reshard to the op's other side. So a *chain* follows each
 change with the cheapest change that it suggests to a neighbour, and so on, and keeps the best prefix if that gains.
 This carries a reshard to the narrowest tensor, and a pending sum to where it meets another.
+
+Few of the reshards that it looks at are kept. So their prices are guessed, and only those of a chain that gains are
+planned.
 """
 
 from __future__ import annotations
@@ -63,11 +66,12 @@ class Search:
         self._fruitless: set[tuple[object, ...]] = set()
 
     def improve(self, classes: list[OpClass], edges: list[EdgeClass]) -> None:
-        prices = functools.cache(lambda type, manual, costs: Prices(self._planner, type, manual, self._touch, costs))
+        guesser = self._planner.hopeful
+        prices = functools.cache(lambda type, manual, costs: Prices(guesser, type, manual, self._touch, costs))
         for edge in edges:
             edge.layouts = [end.strategy.layouts[port] for end, port in edge.ends]
             edge.prices = prices(edge.type, edge.manual, edge.costs)
-        _reprice(edges)
+        self._settle(edges)
         places: list[Place] = [*edges, *classes]
         self._progress = _PROGRESS * sum(map(self._traffic, places))
         for reach in REACHES:
@@ -156,7 +160,7 @@ class Search:
         self, opening: tuple[float, int, OpClass, Strategy], traffic: float, reach: Reach
     ) -> tuple[float, list[OpClass]]:
         """What it gained, and the classes that it changed for good."""
-        order = itertools.count(1)
+        order, spent = itertools.count(1), self._spent
         queue, fresh_from = [opening], 1  # moves numbered from `fresh_from` on were priced after the last change
         before: dict[OpClass, Strategy] = {}
         total = best = 0.0
@@ -186,10 +190,27 @@ class Search:
                         for follower in self._followers(end, far, layout) if end not in before else ():
                             heapq.heappush(queue, (self._delta(end, follower), next(order), end, follower))
         trail = list(before)
-        for op in trail[kept:]:
-            op.take(before[op])
-        _reprice({edge for op in trail[kept:] for edge in op.edges})
-        return -best, trail[:kept]
+        _undo(trail[kept:], before)
+        changed = list(dict.fromkeys(edge for op in trail[:kept] for edge in op.edges))
+        guessed = sum([edge.price for edge in changed])
+        error = self._settle(changed) - guessed
+        if error > _ROUNDING * traffic:  # with the real prices, the chain may go another way
+            _undo(trail[:kept], before)
+            self._spent = spent
+            return self._chain(opening, traffic, reach)
+        return -best - error, trail[:kept]
+
+    def _settle(self, edges: list[EdgeClass]) -> float:
+        """Gives them their real prices, and returns the sum."""
+        for edge in edges:
+            edge.price = edge.prices.settle(tuple(edge.layouts), self._planner) * edge.weight
+        return sum([edge.price for edge in edges])
+
+
+def _undo(ops: list[OpClass], before: dict[OpClass, Strategy]) -> None:
+    for op in ops:
+        op.take(before[op])
+    _reprice({edge for op in ops for edge in op.edges})
 
 
 def _reprice(edges: Iterable[EdgeClass]) -> None:

@@ -81,6 +81,12 @@ class MoveSearch:
         self._follows = dict(itertools.chain.from_iterable(map(itertools.pairwise, goal.dims)))
         self._foreign = sum(axis.bit for axis in set(self._wanted).difference(spare))  # on another grid
 
+    def least_price(self, size: float, target: Target) -> float:
+        """No moves cost less. It takes no search."""
+        hosts = None if self._foreign else target.between_hosts(self._spare)
+        outer = self._least_between_hosts(self._start, size, set(hosts[0]), hosts[1]) if hosts else 0.0
+        return max(self._least_price(self._start, size, target), outer)
+
     def run(self, size: float, target: Target) -> list[tuple[str, MoveState]]:
         """The moves, each with the layout after it. `size` is the bytes of the whole tensor."""
         if direct := self._direct():
@@ -94,7 +100,7 @@ class MoveSearch:
         least_between_hosts = functools.cache(
             lambda state: self._least_between_hosts(state, size, set(hosts[0]), hosts[1]) if hosts else 0.0
         )
-        least = max(least_from(self._start), least_between_hosts(self._start))
+        least = self.least_price(size, target)
         while queue and len(visited) < _MAX_EXPANSIONS:
             _, _, spent, before_last, state, path = heapq.heappop(queue)
             if state in visited:
@@ -153,6 +159,7 @@ class MoveSearch:
         """What the average host needs and does not hold. Hosts differ on the `outer` axes, which are all of size 2."""
         if self._goal.partial:
             return 0.0
+        copies = 2.0 ** len(outer.difference(self._wanted))
         if outer.isdisjoint(state.partial):
             ends = (
                 itertools.zip_longest(have, want) for have, want in zip(state.dims, self._goal.dims) if have != want
@@ -160,11 +167,12 @@ class MoveSearch:
             held = 0.5 ** len(
                 [axis for pairs in ends for axis, wanted in pairs if axis is not wanted and axis in outer]
             )
-        else:
-            held = 0.0
-        if held == 1:
+            tensors = (1 - held) * copies
+        else:  # as in `_least_price`, with hosts for devices
+            tensors = 2.0 ** len(outer.intersection(state.partial)) - 2 + copies
+        if not tensors:
             return 0.0
-        received = size * (1 - held) * 2.0 ** len(outer.difference(self._wanted)) / self._devices
+        received = size * tensors / self._devices
         return (received / link.bandwidth + link.latency) * DEFAULT_BANDWIDTH
 
     def _moves(self, state: MoveState) -> Iterator[tuple[str, MoveState]]:

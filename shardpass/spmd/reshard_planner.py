@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from shardpass.graph.types import Type
 from shardpass.placement.devices import Devices, coordinates
-from shardpass.placement.layout import Axes, Grid, Layout, Shape, count
+from shardpass.placement.layout import Axes, Grid, Layout, Shape, common_prefix, count
 from shardpass.spmd.moves import MoveSearch, MoveState, price_of, state_of
 from shardpass.spmd.routing import in_groups, permute_price
 from shardpass.spmd.shift_planner import launch_length, plan_rounds
@@ -23,6 +23,8 @@ EMPTY = "empty"
 
 # Below this many bytes, a tile that outgrows both ends matters less than a launch.
 _SMALL = 4096
+# A multiple of its lower bound. On hosts of GPUs, three plans in four cost less.
+_ABOVE_LEAST = 4
 
 
 class ReshardStep(NamedTuple):
@@ -77,10 +79,16 @@ class ReshardPlanner:
         self._searched: dict[tuple[object, ...], _Moves] = {}
         self._routes: dict[tuple[object, ...], Routes] = {}
 
+    @functools.cached_property
+    def hopeful(self) -> ReshardPlanner:
+        """One that guesses its prices, and seldom too high."""
+        return _HopefulPlanner(self)
+
     @property
     def entries(self) -> int:
         """How much it remembers."""
-        return len(self._plans) + len(self._prices) + len(self._searched) + len(self._routes)
+        guesses = len(self.hopeful._prices) + len(self.hopeful._routes)
+        return len(self._plans) + len(self._prices) + len(self._searched) + len(self._routes) + guesses
 
     def routes(self, type: Type, source: Layout, wanted: frozenset[Layout], manual: Axes = ()) -> Routes:
         """The cheapest found way to have a value in all of the wanted layouts, each made from one at hand."""
@@ -114,9 +122,7 @@ class ReshardPlanner:
         key = type, source, target, manual
         found = self._prices.get(key)
         if found is None:
-            plain = type.size and not type.opaque and source.combiner == target.combiner
-            plain = plain and not _on_two_grids(source, target)
-            if plain and _divides(source, type.shape) and _divides(target, type.shape):
+            if _is_plain(type, source, target):
                 found = self._moves(type, source, target, manual)[1].price(self._carried(type))
             else:
                 found = self.plan(type, source, target, manual).price
@@ -239,8 +245,54 @@ class ReshardPlanner:
         return order, found
 
 
+class RoughPlanner(ReshardPlanner):
+    """Prices a reshard as one collective of each kind, without searching for a plan. Most plans are just that."""
+
+    def price(self, type: Type, source: Layout, target: Layout, manual: Axes = ()) -> float:
+        lost = [axis for old, new in zip(source.dims, target.dims) for axis in old[len(common_prefix(old, new)) :]]
+        summed = [axis for axis in source.partial if axis not in target.partial]
+        steps = {
+            "reduce_scatter": tuple(axis for axis in summed if axis in target.axes),
+            "all_reduce": tuple(axis for axis in summed if axis not in target.axes),
+            "all_to_all": tuple(axis for axis in lost if axis in target.axes),
+            "all_gather": tuple(axis for axis in lost if axis not in target.axes),
+        }
+        total, size = 0.0, type.local(source).bytes / count(a for a in target.axes if a not in (*source.axes, *summed))
+        for kind, axes in steps.items():
+            total += self._target.collective_price(kind, size, axes) if axes else 0.0
+            size /= count(axes) if kind == "reduce_scatter" else 1
+        return total
+
+
+class _HopefulPlanner(RoughPlanner):
+    """A real plan may be far cheaper than the rough one, as when it lets idle devices share a slow link."""
+
+    def __init__(self, exact: ReshardPlanner) -> None:
+        super().__init__(exact.devices, exact._target)
+        self._exact = exact
+
+    def price(self, type: Type, source: Layout, target: Layout, manual: Axes = ()) -> float:
+        key = type, source, target, manual
+        found = self._prices.get(key)
+        if found is None:
+            if source is target or target.partial or not _is_plain(type, source, target):
+                return self._exact.price(type, source, target, manual)
+            spare = self.devices.free_axes(manual, source.axes + source.partial + target.axes)
+            moves = MoveSearch(state_of(source.dims, source.partial), state_of(target.dims, ()), (), spare)
+            least = moves.least_price(type.bytes, self._target)
+            found = self._prices[key] = min(super().price(type, source, target), _ABOVE_LEAST * least)
+        return found
+
+
 def _on_two_grids(source: Layout, target: Layout) -> bool:
     return bool(source.axes and target.axes and source.axes[0].grid is not target.axes[0].grid)
+
+
+def _is_plain(type: Type, source: Layout, target: Layout) -> bool:
+    """Whether the moves between even tiles are all that it takes."""
+    is_simple = type.size and not type.opaque and source.combiner == target.combiner
+    is_even = _divides(source, type.shape) and _divides(target, type.shape)
+    return bool(is_simple) and is_even and not _on_two_grids(source, target)
 
 
 def _divides(layout: Layout, shape: Shape) -> bool:

@@ -8,14 +8,13 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from shardpass.graph.types import Type
-from shardpass.placement.layout import Axes, Layout, common_prefix, count
+from shardpass.placement.layout import Axes, count
 from shardpass.solve.classes import Prices
 from shardpass.solve.problem import Node, Problem
 from shardpass.solve.searcher import TOUCH_PRICES, Searcher
 from shardpass.solve.strategies import Strategy
 from shardpass.solve.time_prices import TimePrices
-from shardpass.spmd.reshard_planner import ReshardPlanner
+from shardpass.spmd.reshard_planner import RoughPlanner
 from shardpass.tune.colours import Colours, Style
 
 _BASES = 3  # the styles that others are mixed into
@@ -104,7 +103,7 @@ class Sketcher:
     def _price_time(self) -> None:
         searcher, context = self._searcher, self.problem.signatures.context
         TimePrices(self.problem, searcher.classes, searcher.edges).guess(_HIDDEN_SHARE)
-        planner = _RoughPlanner(context.devices, context.target)
+        planner = RoughPlanner(context.devices, context.target)
         prices = functools.cache(lambda type, manual, costs: Prices(planner, type, manual, TOUCH_PRICES[0], costs))
         for edge in searcher.edges:
             edge.prices = prices(edge.type, edge.manual, edge.costs)
@@ -172,22 +171,3 @@ def _reached(nodes: list[Node], neighbours: Callable[[Node], Iterable[Node]]) ->
         pending += (fresh := set(neighbours(node)) - found)
         found |= fresh
     return found
-
-
-class _RoughPlanner(ReshardPlanner):
-    """Prices a reshard as one collective of each kind, without searching for a plan."""
-
-    def price(self, type: Type, source: Layout, target: Layout, manual: Axes = ()) -> float:
-        lost = [axis for old, new in zip(source.dims, target.dims) for axis in old[len(common_prefix(old, new)) :]]
-        summed = [axis for axis in source.partial if axis not in target.partial]
-        steps = {
-            "reduce_scatter": tuple(axis for axis in summed if axis in target.axes),
-            "all_reduce": tuple(axis for axis in summed if axis not in target.axes),
-            "all_to_all": tuple(axis for axis in lost if axis in target.axes),
-            "all_gather": tuple(axis for axis in lost if axis not in target.axes),
-        }
-        total, size = 0.0, type.local(source).bytes / count(a for a in target.axes if a not in (*source.axes, *summed))
-        for kind, axes in steps.items():
-            total += self._target.collective_price(kind, size, axes) if axes else 0.0
-            size /= count(axes) if kind == "reduce_scatter" else 1
-        return total
