@@ -90,6 +90,14 @@ def update_of(op: Op) -> Value:
     return op.operands[1 if op.name.endswith("slice") else -1]
 
 
+def is_reordered(collective: Op, shape: Sequence[int]) -> bool:
+    """Whether an operand of this shape takes a copy, as a library cuts and joins only along the first dimension."""
+    attribute = _LEADING.get(collective.name.partition(".")[2])
+    if attribute is None or len(collective.results) != 1:
+        return False
+    return math.prod(shape[: collective.attrs.integer(attribute)]) != 1
+
+
 @dataclass(slots=True)
 class _Recipe:
     """How a kernel gets a value. It is shared, so never changed.
@@ -341,16 +349,11 @@ class _Fuser:
         return copied
 
     def _reordered_bytes(self, op: Op) -> float:
-        """A library's collectives cut and join buffers along their first dimension, so any other takes a copy.
-
-        A product on the large side saves it.
-        """
-        kind = op.name.partition(".")[2]
-        if kind not in _LEADING or len(op.results) != 1:
-            return 0.0
+        """A product on the large side saves the copy."""
         operand = op.operands[0]
-        if math.prod(operand.shape[: op.attrs.integer(_LEADING[kind])]) == 1 or operand in self._products:
+        if not is_reordered(op, operand.shape) or operand in self._products:
             return 0.0
-        if kind == "all_gather" and op.result in self._demand.users and self._only_products_read(op.result):
+        is_read = op.name == "stablehlo.all_gather" and op.result in self._demand.users
+        if is_read and self._only_products_read(op.result):
             return 0.0
         return 2.0 * max(operand.type.bytes, op.result.type.bytes)

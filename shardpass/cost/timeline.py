@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import math
 from collections import deque
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from heapq import heappop, heappush
 
@@ -51,9 +51,10 @@ class Span:
 
 @dataclass(slots=True)
 class Timeline:
-    """`spans` are in the order of their launches."""
+    """`spans` are in the order of their launches, and `listed` has them in that of the ops."""
 
     block: Block
+    listed: list[Span]
     spans: list[Span]
     seconds: float
 
@@ -80,6 +81,7 @@ class Simulator:
         self.target = target
         self.devices = devices
         self.work = Work()
+        self._overlaps = target.machine is not None and target.overlap != "none"
         self._own_rates: dict[tuple[str, Attrs], Rate] = {}
 
     def run(self, block: Block, reach: float | None = None, hosted: Container[Value] = ()) -> Timeline:
@@ -87,22 +89,29 @@ class Simulator:
         if reach is None:
             reach = math.inf if self.target.overlap == "scheduler" else 0.0
         spans = [
-            self._control(task, reach, hosted) if task.kind == "control" else Span(task, self._seconds(task))
+            self.control(task, [self.run(region, reach, hosted) for region in task.op.regions])
+            if task.kind == "control"
+            else Span(task, self.seconds(task, task.touched))
             for task in tasks_of(block, self.target, self.work, hosted)
         ]
-        machine = self.target.machine
-        clocks = _Clocks(machine is not None and self.target.overlap != "none", machine.slowdown if machine else 0.0)
-        if clocks.overlap:
+        if self._overlaps:
             _link(spans)
+        return self.timed(block, spans, reach)
+
+    def timed(self, block: Block, spans: list[Span], reach: float) -> Timeline:
+        """Launches spans that are linked, and in the order of their ops."""
+        machine = self.target.machine
+        clocks = _Clocks(self._overlaps, machine.slowdown if machine else 0.0)
         if reach and clocks.overlap and any(span.on_network for span in spans):
             _schedule(spans, clocks, reach, self.target.habits.queues_collectives or self.target.overlap != "scheduler")
         else:
             for span in spans:
                 clocks.launch(span)
         clocks.wait_until(max(clocks.network, clocks.host_link))
-        return Timeline(block, clocks.launched, clocks.compute)
+        return Timeline(block, spans, clocks.launched, clocks.compute)
 
-    def _seconds(self, task: Task) -> float:
+    def seconds(self, task: Task, touched: float, share: float = 1.0) -> float:
+        """Of a launch that does this `share` of the task's arithmetic and traffic."""
         op, machine = task.op, self.target.machine
         if task.kind == "view":
             return 0.0
@@ -110,15 +119,15 @@ class Simulator:
             if machine is None:
                 return self.target.collective_price(*sent, crossed_axes(op, self.devices.grids[0])) / DEFAULT_BANDWIDTH
             rate = self.target.rate(sent.kind, op.traffic.axes) if op.traffic else self._own_rate(op, sent.kind)
-            return rate.seconds(sent.bytes) + machine.roofline(task.touched)
+            return rate.seconds(sent.bytes * share) + machine.roofline(touched)
         if machine is None:
             return 0.0
         if task.kind == "transfer":
             return machine.kernel_launch + op.result.type.bytes / machine.host_rate
         if task.kind == "product":
             flops = self.work.of(op)
-            return machine.product_launch + machine.roofline(task.touched, flops.total / flops.rate(machine))
-        return (0.0 if task.joined else machine.kernel_launch) + machine.roofline(task.touched)
+            return machine.product_launch + machine.roofline(touched, flops.total * share / flops.rate(machine))
+        return (0.0 if task.joined else machine.kernel_launch) + machine.roofline(touched)
 
     def _own_rate(self, op: Op, kind: str) -> Rate:
         """That of the slowest group of a collective that the program came with. Its groups need not follow any axes."""
@@ -131,9 +140,10 @@ class Simulator:
             self._own_rates[kind, op.attrs] = max(rates, key=lambda rate: (rate.per_byte, rate.launch))
         return self._own_rates[kind, op.attrs]
 
-    def _control(self, task: Task, reach: float, hosted: Container[Value]) -> Span:
+    @staticmethod
+    def control(task: Task, regions: Iterable[Timeline]) -> Span:
         span = Span(task, 0.0)
-        span.inner = span.regions = tuple(self.run(region, reach, hosted) for region in task.op.regions)
+        span.inner = span.regions = tuple(regions)
         if task.op.name != WHILE:
             span.inner = (max(span.regions, key=lambda timeline: timeline.seconds),)
         span.trips = trip_count(task.op)

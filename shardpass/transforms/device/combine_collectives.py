@@ -30,7 +30,6 @@ from shardpass.graph.ops import (
     is_pure,
     remove_dead_ops,
     uses,
-    walk,
 )
 from shardpass.transforms.proposal import Proposal, Proposals
 
@@ -45,6 +44,8 @@ _DIMENSIONS = {
 
 # The limits that are tried, as shares of the size at which copying costs as much as a launch.
 _SIZE_SHARES = (1 / 32, 1)
+# A share of the step. Collectives that take less in all are not worth a copy and a simulation of the function.
+_LEAST_AT_STAKE = 0.001
 
 _Batches = dict[Op, list[Op]]
 
@@ -57,20 +58,28 @@ def combine(block: Block, max_bytes: float) -> None:
 
 def combine_by_time(step: Simulation) -> Proposals[Simulation]:
     """A batch waits for its last member and holds a buffer of its own, so the best size is found by trying."""
-    waited_for = {span.task.op for span, _ in step.timeline.every_span() if span.exposed}
-    collectives = (op for op in walk(step.body) if op.name in _DIMENSIONS)
-    sizes = sorted(max(op.operands[0].type.bytes, op.result.type.bytes) for op in collectives)
+    spans = [(span, runs) for span, runs in step.timeline.every_span() if span.task.op.name in _DIMENSIONS]
+    waited_for = {span.task.op for span, _ in spans if span.exposed}
+    timed = sorted((_size(span.task.op), span.seconds * runs) for span, runs in spans)
+    sizes = [size for size, _ in timed]
     limits: dict[int, float] = {}
     for share in _SIZE_SHARES:
         limit = step.target.worth_combining("all_gather", ()) * share
         limits.setdefault(bisect.bisect(sizes, limit), limit)  # a larger limit that admits no more is not tried
     for admitted, limit in limits.items():
-        batches = _batches(step.body, limit) if admitted > 1 and waited_for else {}
-        if not waited_for.isdisjoint(batches):
+        least = _LEAST_AT_STAKE * step.seconds
+        is_worth_a_look = admitted > 1 and waited_for and sum(seconds for _, seconds in timed[:admitted]) > least
+        batches = _batches(step.body, limit) if is_worth_a_look else {}
+        at_stake = sum(span.seconds * runs for span, runs in spans if span.task.op in batches)
+        if at_stake > least and not waited_for.isdisjoint(batches):
             values: Values = {}
             body = clone(step.body, values)
             _combine(body, _of_twins(batches, values))
             yield Proposal(step.with_body(body), "combined small collectives", least_gain=0.0)
+
+
+def _size(op: Op) -> int:
+    return max(op.operands[0].type.bytes, op.result.type.bytes)
 
 
 def _of_twins(batches: _Batches, values: Values) -> _Batches:
@@ -107,7 +116,7 @@ def _batches(block: Block, max_bytes: float) -> _Batches:
                 depth = depths[value]
         if op.name in COLLECTIVES:
             depth += 1
-            size = max(op.operands[0].type.bytes, op.result.type.bytes)
+            size = _size(op)
             if op.name in _DIMENSIONS and len(op.operands) == 1 and 0 < size <= max_bytes:
                 shared = op.attrs.without("channel_handle", *filter(None, _DIMENSIONS[op.name]))
                 has_channel = op.attrs.field("channel_handle", "handle") > (0,)

@@ -16,6 +16,7 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 
 from shardpass.analysis.loops import passed_values
+from shardpass.cost.rehearsal import Rehearsal
 from shardpass.cost.simulation import Simulation
 from shardpass.graph.builder import Builder
 from shardpass.graph.cloning import clone_op
@@ -40,7 +41,7 @@ from shardpass.transforms.proposal import Proposal, Proposals
 
 # Two parts hide as much as they can of a long chain, with the fewest launches and the largest products.
 _PARTS = 2
-# Dimensions that are tried in one function. Each try copies and simulates all of it.
+# Dimensions that are tried in one function. Each try goes through all of it.
 _MAX_TRIES = 4
 # A share of the step. It doubles the code and makes products smaller, which the simulation does not charge for.
 _LEAST_GAIN = 0.01
@@ -59,7 +60,7 @@ def split_chains(step: Simulation) -> Proposals[Simulation]:
     for _ in range(_MAX_TRIES):
         if (cut := next(cuts, None)) is None:
             return
-        if promise(step, cut.divisions, _PARTS - 1) < _LEAST_PROMISE:
+        if promise(step, cut.divisions, _PARTS - 1) < _LEAST_PROMISE or not _does_well_in_rehearsal(step, cut):
             continue
         rebuilder = _Rebuilder(cut, parts, step.body)
         candidate = step.with_body(rebuilder.block(step.body))
@@ -69,6 +70,14 @@ def split_chains(step: Simulation) -> Proposals[Simulation]:
             # The parts are not cut again: that would double the launches once more, for half the gain.
             tried.update(_halves(step.body, cut))
             cuts = _cuts(step, parts, tried, rebuilder.leading | rebuilder.trailing)
+
+
+def _does_well_in_rehearsal(step: Simulation, cut: _Cut) -> bool:
+    if step.target.overlap != "scheduler":  # the new order of the ops counts then, which only the code shows
+        return True
+    foretold = Rehearsal(step.simulator, cut.divisions.keys() | cut.barriers, cut.dims, _PARTS).of(step.timeline)
+    spared = step.target.habits.schedule_doubt * (step.exposed_seconds - foretold.exposed)
+    return step.seconds - foretold.seconds + spared > 0
 
 
 def _cuts(step: Simulation, parts: Parts, tried: set[Hashable], halves: set[Op]) -> Iterator[_Cut]:
@@ -103,6 +112,7 @@ class _Ways:
     def __init__(self, body: Block) -> None:
         self.ports: dict[Value, list[tuple[Op, int]]] = defaultdict(list)
         self.ties: dict[Value, list[Value]] = defaultdict(list)
+        self.barriers: list[Op] = []
         self._add(body)
 
     def _add(self, block: Block) -> None:
@@ -111,6 +121,7 @@ class _Ways:
                 for region in op.regions:
                     self._add(region)
             if op.name in (WHILE, BARRIER):
+                self.barriers += [op] * (op.name == BARRIER)
                 for given, made in passed_values(op):
                     for value in (*made, *given):
                         self.ties[value] += (*made, *given)
@@ -139,6 +150,8 @@ class _Cut:
                 if own is not None and other not in self.dims:
                     self.dims[other] = own
                     queue.append((other, own))
+        # Each part gets a barrier of its own, or one would hold them all back together.
+        self.barriers = {op for op in ways.barriers if all(map(self.dims.__contains__, op.results))}
 
 
 class _Rebuilder:
@@ -218,7 +231,7 @@ class _Rebuilder:
     def _pass_on(self, b: Builder, op: Op) -> None:
         dims = [self._cut.dims.get(value) for value in op.results]
         regions = tuple(self.block(region, dims, dims if i else ()) for i, region in enumerate(op.regions))
-        if op.name == BARRIER and None not in dims:  # one for each part, or it would hold them all back together
+        if op in self._cut.barriers:
             rows = zip(*(self._in_parts(b, value, dim) for value, dim in zip(op.operands, dims) if dim is not None))
             held = [b.emit(BARRIER, row, map(type_of, row), op.attrs) for row in rows]
             self._enter(b, op.results, dims, [each for column in zip(*held) for each in column])
