@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from shardpass.cost.simulation import Simulation
 from shardpass.pipeline import Pass
 from shardpass.stages import PerDevice
-from shardpass.transforms.device.form_rings import form_rings
+from shardpass.transforms.device.form_rings import form_rings, is_short_ring
+from shardpass.transforms.device.waiting import waiting_for
 from shardpass.tune.choosing import improved
 from shardpass.tune.evaluation import Context
 
@@ -17,3 +19,6 @@ class FormRings(Pass, name="form-rings"):
 
     def apply(self, program: PerDevice, context: Context) -> PerDevice:
         return improved(program, context, form_rings)
+
+    def could_hide(self, step: Simulation) -> float:
+        return waiting_for(step, is_short_ring)

@@ -192,11 +192,12 @@ def contexts(passes: Iterable[Pass], options: Options, target: Target, verifies:
     if last is Phase.OVERLAP or not named.keys() >= set(names_in(Phase.PROPAGATE)):
         named = {each.name: each for each in default_passes(options, Phase.PROPAGATE, last)} | named
     objective = Objective.of(target, options.memory_budget, is_planning="auto-shard" in named)
+    refits = "fit-memory" in named
     found = {}
     lowering: tuple[BoundPass, ...] = ()
     overlap: tuple[BoundPass, ...] = ()
     for phase in reversed(Phase):
-        found[phase] = Context(target, objective, lowering, overlap, verifies)
+        found[phase] = Context(target, objective, lowering, overlap, verifies, refits)
         steps = tuple(BoundPass(named[name], found[phase]) for name in names_in(phase) if name in named)
         if phase is Phase.OVERLAP:
             overlap = steps

@@ -39,7 +39,8 @@ class Rehearsal:
         if span.regions:
             return [simulator.control(task, map(self.of, span.regions))]
         if task.op not in self._ops:
-            return [Span(task, simulator.seconds(task, task.touched) + self._copying(span, False))]
+            is_sliced = not self._dims.keys().isdisjoint(task.op.results)
+            return [Span(task, span.alone + self._copying(span, False) if is_sliced else span.alone)]
         share = 1 / self._count
         seconds = simulator.seconds(task, task.touched * self._touched_share(task), share)
         copies = [Span(task, seconds) for _ in range(self._count)]

@@ -22,7 +22,7 @@ from shardpass.target.target import DEFAULT_BANDWIDTH, Target
 
 
 class Span:
-    """A task in time. Kernels wait `exposed` seconds for a collective.
+    """A task in time. Kernels wait `exposed` seconds for a collective, and take longer beside one than `alone`.
 
     Control flow has a timeline for each of its `regions`. Those that are `inner` make up one of its `trips`: a loop's
     two, or that of the longest branch.
@@ -30,7 +30,7 @@ class Span:
     """
 
     __slots__ = (
-        *("after", "end", "exposed", "inner", "latest", "missing", "number"),
+        *("after", "alone", "end", "exposed", "inner", "latest", "missing", "number"),
         *("on_network", "place", "ready", "regions", "seconds", "start", "task", "trips"),
     )
     number: int  # in the order of the ops
@@ -39,7 +39,7 @@ class Span:
 
     def __init__(self, task: Task, seconds: float) -> None:
         self.task = task
-        self.seconds = seconds
+        self.seconds = self.alone = seconds
         self.on_network = task.kind in ("collective", "transfer")
         self.regions: tuple[Timeline, ...] = ()
         self.inner: tuple[Timeline, ...] = ()

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, partial
 from weakref import WeakKeyDictionary
 
 from shardpass.analysis.uses import Uses
@@ -31,7 +30,8 @@ from shardpass.spmd.builder import DeviceBuilder, DeviceContext
 from shardpass.target.target import Target
 
 
-class Division(NamedTuple):
+@dataclass(eq=False)
+class Division:
     """`dims` has, for each port, the dimension that is cut, if any. A result without one is combined from terms.
 
     `code` takes a part of each operand and, if it needs that, the part's number.
@@ -39,7 +39,11 @@ class Division(NamedTuple):
 
     rule: Rule
     dims: tuple[int | None, ...]
-    code: Block
+    recorded: Callable[[], Block]
+
+    @cached_property
+    def code(self) -> Block:
+        return self.recorded()
 
     def part(self, b: Builder, operands: Sequence[Value], number: Value) -> list[Value]:
         return b.inline(self.code, [*operands, number][: len(self.code.arguments)])
@@ -88,10 +92,13 @@ class Parts:
             return None
         if sums and (rule.arithmetic is Arithmetic.NONE or is_inexact_product(op.result.type, rule.combiner)):
             return None  # adding up picks would change their bits
-        code = self._code(op, rule, index, dims)
-        return None if code is None else Division(rule, dims, code)
+        division = Division(rule, dims, partial(self._code, op, rule, index, dims))
+        try:  # only a rule's own code can fail, or hold traffic
+            return None if rule.lower and any(each.traffic for each in division.code.ops) else division
+        except InfeasibleError:
+            return None
 
-    def _code(self, op: Op, rule: Rule, factor: int, dims: Sequence[int | None]) -> Block | None:
+    def _code(self, op: Op, rule: Rule, factor: int, dims: Sequence[int | None]) -> Block:
         axes, values, n = self._context.devices.grids[0].axes, (*op.operands, *op.results), len(op.operands)
         layouts = [Layout(axes if d == dim else () for d in range(v.type.rank)) for v, dim in zip(values, dims)]
         tiles = [Value(value.type.local(layout)) for value, layout in zip(op.operands, layouts)]
@@ -99,15 +106,12 @@ class Parts:
         b.number = Value(b.constant(0).type)
         split = [axes if index == factor else () for index in range(len(rule.factors))]
         site = Site(b, op, rule, split, tiles, layouts[:n], layouts[n:])
-        try:
-            code = Block([*tiles, b.number], b.ops, list(rule.lower(site) if rule.lower else site.same()))
-        except InfeasibleError:
-            return None
+        code = Block([*tiles, b.number], b.ops, list(rule.lower(site) if rule.lower else site.same()))
         remove_dead_ops(code)
         inherit_notes(op, code.ops, code.results)
         if not Uses(code).counts[b.number]:
             code.arguments.pop()
-        return None if any(each.traffic for each in code.ops) else code
+        return code
 
 
 _known: WeakKeyDictionary[Simulator, dict[int, Parts]] = WeakKeyDictionary()

@@ -27,7 +27,7 @@ from shardpass.transforms.proposal import Proposal, Proposals
 from shardpass.tune.choosing import choose
 from shardpass.tune.drafting import AutoPlan, Drafter
 from shardpass.tune.evaluation import Candidate, Context, Decided, evaluate
-from shardpass.tune.fitting import Batched, Fitter, Outcome, batchings, rounds, with_entry
+from shardpass.tune.fitting import LARGE, Batched, Fitter, Outcome, batchings, rounds, with_entry
 from shardpass.tune.ladder import Means
 from shardpass.tune.objective import Figures, Score
 from shardpass.tune.roles import DATA, named_mesh
@@ -38,7 +38,6 @@ from shardpass.tune.sketches import Sketch, Sketcher
 _WORK, _FEWEST_PLANS, _MOST_PLANS = 20_000, 3, 10
 _RESTORED = 2  # the least sketches that are tried with every way to store the arguments
 _FINALISTS = 3  # plans that are evaluated, which takes several times as long
-_LARGE = 4000  # ops. In a larger program one evaluation takes seconds, so the screen alone ranks plans that fit
 # A share of the step, for which a plan may take the place of a leaner one, or of one that is simpler to write.
 _LEAST_GAIN = 0.01
 _PER_INTRICACY = 0.005  # of the step, in the screen
@@ -140,11 +139,11 @@ class Planner:
         for each in ranked:
             distinct.setdefault(tuple(f"{figure:.3g}" for figure in each.fitter.expected), each)
         is_tight, (excess, seconds) = not self.objective.fits(ranked[0].fitter.plain), ranked[0].promise
-        is_large, finalists = self.size > _LARGE, list(islice(distinct.values(), _FINALISTS))
+        is_large, finalists = self.size > LARGE, list(islice(distinct.values(), _FINALISTS))
         # Of the near ones, the simplest and then the leanest goes first. Where memory is short, the quickest does.
         near = [each for each in finalists if each.promise <= (excess, seconds * (1 + _NEAR * (not is_tight)))]
         first = min(near, key=lambda each: (each.plan.intricacy, each.fitter.expected.peak_bytes))
-        first = finalists[0] if is_large else first
+        first = finalists[0] if is_large else first  # the screen alone ranks large plans that fit
         others = sorted((each for each in finalists if each is not first), key=lambda each: each.fitter.expected[2])
         evaluated = {first.outcome.candidate: first}
 
@@ -190,7 +189,7 @@ class Planner:
 
     def _tried(self, drafter: Drafter, sketches: Sequence[Sketch], affordable: int, means: Means) -> list[Rated]:
         """Sketches are compared with the leanest storage. The best get the others, within the `affordable` plans."""
-        is_costly = self.batched.count > 1 and self.size > _LARGE
+        is_costly = self.batched.count > 1 and self.size > LARGE
         allowed = 1 if is_costly else min(max(affordable, _FEWEST_PLANS), _MOST_PLANS)
         restored = max(_RESTORED, (affordable - allowed) // len(drafter.storages))
 

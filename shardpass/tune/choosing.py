@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import chain
 from typing import TypeVar
@@ -19,22 +19,30 @@ Scored = TypeVar("Scored", bound=Score)
 
 
 def choose(current: Scored, proposals: Proposals[Scored], objective: Objective) -> tuple[Scored, list[Saving]]:
-    """The best of all, and what each proposal that was kept on the way saved."""
+    """The best of all, and what each proposal saved that was kept on the way, if it says what it did."""
     savings = []
     proposal = next(proposals, None)
     while proposal:
         new = proposal.candidate
-        bounds = new.at_best() if isinstance(new, Candidate) else ()
-        scores: Iterable[Score] = chain(bounds, [new])
-        if new is not current and all(objective.prefers(each, current, proposal.least_gain) for each in scores):
-            position = proposal.loc and position_of(proposal.loc)
-            savings.append(Saving(proposal.what, position, current.seconds - new.seconds))
+        if new is not current and _wins(new, current, objective, proposal.least_gain):
+            if proposal.what:
+                position = proposal.loc and position_of(proposal.loc)
+                savings.append(Saving(proposal.what, position, current.seconds - new.seconds))
             current = new
         try:
             proposal = proposals.send(current)
         except StopIteration:
             break
     return current, savings
+
+
+def _wins(new: Score, old: Score, objective: Objective, least_gain: float) -> bool:
+    """The likelier winner is overlapped first, and the other only until it is seen to lose even at its best."""
+    if not (isinstance(new, Candidate) and isinstance(old, Candidate)):
+        return objective.prefers(new, old, least_gain)
+    if not old.is_finished and objective.prefers(new.lowered, old.lowered, least_gain):
+        return any(objective.prefers(new, each, least_gain) for each in chain(old.at_best(), [old]))
+    return all(objective.prefers(each, old, least_gain) for each in chain(new.at_best(), [new]))
 
 
 def improved(

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from shardpass.cost.simulation import Simulation
 from shardpass.stages import PerDevice, Solved, Stage, verify_stage
 from shardpass.target.target import Target
-from shardpass.tune.objective import Figures, Objective
+from shardpass.tune.objective import Figures, Objective, Score
 
 # A multiple of the peak. Overlap seldom lowers one by more than this.
 LEANER_AT_BEST = 1.25
@@ -37,6 +37,7 @@ class Context:
     """What a pass is given. `lowering` and then `overlap` are the passes of the later phases, up to the emitted code.
 
     Those of its own phase are not among them: they start from its winner, and can only improve on that.
+    With `refits`, a later pass makes a program again from its annotations if it holds too much.
     """
 
     target: Target
@@ -44,14 +45,19 @@ class Context:
     lowering: tuple[BoundPass, ...]
     overlap: tuple[BoundPass, ...]
     verifies: bool
+    refits: bool
 
 
 class Candidate:
-    """Per-device code, and the score of its first function. The passes of overlap run only as far as is needed."""
+    """Per-device code, and the score of its first function. The passes of overlap run only as far as is needed.
+
+    One that cannot fit may stand in for a search that is `postponed`, in the hope that it will be made again anyway.
+    """
 
     def __init__(self, lowered: PerDevice, context: Context) -> None:
         assert lowered.solved is not None
         self.solved = lowered.solved
+        self.postponed: Callable[[], Candidate] | None = None
         self._code = lowered
         self._pending = deque(context.overlap)
         self._target = context.target
@@ -65,12 +71,16 @@ class Candidate:
             self._advance()
         return self._code
 
+    @property
+    def is_finished(self) -> bool:
+        return not self._pending
+
     def _advance(self) -> None:
         made = self._pending.popleft().run(self._code)
         assert isinstance(made, PerDevice)
         self._code = made
 
-    def at_best(self) -> Iterator[Figures]:
+    def at_best(self) -> Iterator[Score]:
         """Before each pass that is left, the score if those hid all that they could. Most candidates lose even so."""
         peak = self.lowered.peak_bytes
         if peak > self._limit:

@@ -16,6 +16,8 @@ from shardpass.graph.ops import Function, blocks
 from shardpass.mlir.locations import position_of
 from shardpass.rules.lookup import rewrite_for
 from shardpass.solve.preparation import propagated
+from shardpass.solve.problem import Problem
+from shardpass.solve.seed import seed
 from shardpass.solve.signature import Signatures
 from shardpass.stages import Annotated, PerDevice, Solved
 from shardpass.transforms.batches import batches_of, cuts_of
@@ -34,6 +36,10 @@ _HEADROOM = 0.06  # of the limit, left for what the overlap passes fetch ahead
 _MOST_SCREENS, _MOST_EVALUATIONS = 3, 3  # to correct the ladder's sum of bytes by a simulated peak
 _WORTH_TRYING = 0.02  # of the step: what must be at stake for another count of microbatches, or another evaluation
 _LEAST_FREED = 0.05  # of the peak. If twice the microbatches free less, and it still does not fit, more will not help
+LARGE = 4000  # ops. In a larger program each screen takes a good part of a second, and an evaluation several
+_KEPT_SHARE = 0.9  # of the room beside the arguments; gradients and one layer's own values take the rest
+# A share of the step. In ten train steps, twice the microbatches paid only where they spared more than this.
+_PRICE_OF_HALVING = 0.08
 
 Screened = TypeVar("Screened")
 
@@ -47,19 +53,35 @@ class Outcome(NamedTuple):
 
 
 class Fitter:
-    """For one annotated function, which it owns. `plain` has its figures as it is."""
+    """For one annotated function, which it owns. `plain` has its figures as it is: those `evaluated`, or a screen's."""
 
-    def __init__(self, function: Function, signatures: Signatures, objective: Objective, means: Means) -> None:
+    def __init__(
+        self,
+        function: Function,
+        signatures: Signatures,
+        objective: Objective,
+        means: Means,
+        evaluated: Candidate | None = None,
+    ) -> None:
         self.function, self._signatures, self._objective, self._means = function, signatures, objective, means
         self._goal = objective.limit * (1 - _HEADROOM)
-        self.plain, self._by_kept = self._screen(function), dict[float, Figures]()
+        self._by_kept: dict[float, Figures] = {}
+        self._solved = next(iter(evaluated.solved.problems)) if evaluated else None
+        self.plain = evaluated.lowered if evaluated else screen(self._problem, self._goal)
 
     def _screen(self, function: Function) -> Figures:
         return screen(propagated(function, self._signatures), self._goal)
 
     @cached_property
+    def _problem(self) -> Problem:
+        if self._solved and self._solved.function is self.function:
+            return self._solved
+        seed(problem := propagated(self.function, self._signatures))
+        return problem
+
+    @cached_property
     def _ladder(self) -> Ladder:
-        return Ladder(propagated(self.function, self._signatures), self._means)
+        return Ladder(self._problem, self._means)
 
     @cached_property
     def _lean(self) -> Figures:
@@ -108,15 +130,35 @@ class Fitter:
         best = self._ladder.within(math.inf)
         return self._ladder.within(self._allowed).seconds - best.seconds > _WORTH_TRYING * self.expected.seconds
 
+    def guessed(self, rate: Callable[[Function], Candidate]) -> Outcome | None:
+        """A large step is first evaluated with no screen, keeping as much as its arguments leave room for.
+
+        None if it then does not fit, or recomputes so much that microbatches might do better.
+        """
+        if not self._means.recompute or len(self._problem.nodes) <= LARGE or self._has_stacks:
+            return None
+        allowed = _KEPT_SHARE * (self._goal - self._ladder.argument_bytes)
+        if allowed < self._ladder.leanest.kept:
+            return None
+        rung, halved = self._ladder.within(allowed), self._ladder.within(2 * allowed)
+        if rung.seconds - halved.seconds > _PRICE_OF_HALVING * (self.plain.seconds + rung.seconds):
+            return None
+        outcome = self._tried(rung, rate)
+        return outcome if self._objective.fits(outcome.candidate) else None
+
+    def _tried(self, rung: Rung | None, rate: Callable[[Function], Candidate]) -> Outcome:
+        function = self._ladder.applied(rung) if rung and rung.changes else self.function
+        made = rate(replace(function, body=clone(function.body)))
+        return Outcome(function, made, tuple(self._ladder.economies(rung)) if rung else ())
+
     def outcome(self, rate: Callable[[Function], Candidate]) -> Outcome:
         """`rate` evaluates a function that it may change."""
         outcomes: dict[Candidate, Outcome] = {}
 
         def tried(rung: Rung | None) -> Candidate:
-            function = self._ladder.applied(rung) if rung and rung.changes else self.function
-            made = rate(replace(function, body=clone(function.body)))
-            outcomes[made] = Outcome(function, made, tuple(self._ladder.economies(rung)) if rung else ())
-            return made
+            outcome = self._tried(rung, rate)
+            outcomes[outcome.candidate] = outcome
+            return outcome.candidate
 
         def proposals(best: Candidate, allowed: float) -> Proposals[Candidate]:
             """What is kept falls by what the last one held too much."""
@@ -243,23 +285,29 @@ def fit_memory(program: PerDevice | Decided, context: Context, means: Means) -> 
     """
     if isinstance(program, Decided):
         winner = program.winner
-        return winner.code if context.objective.fits(winner) else _fitted(winner.solved, context, means) or winner.code
+        if context.objective.fits(winner):
+            return winner.code
+        if not winner.postponed:
+            return _fitted(winner.solved, context, means) or winner.code
+        return _fitted(winner.solved, context, means, winner) or winner.postponed().code
     if program.solved is None or context.objective.fits(program.simulation(context.target)):
         return program
     return _fitted(program.solved, context, means) or program
 
 
-def _fitted(solved: Solved, context: Context, means: Means) -> PerDevice | None:
+def _fitted(solved: Solved, context: Context, means: Means, plain: Candidate | None = None) -> PerDevice | None:
     if not any(means):
         return None
     objective = context.objective
     graph, signatures = solved.graph, solved.problems[0].signatures
     whole = Batched(graph.functions[0])
-    fitter = cache(lambda each: Fitter(each.function, signatures, objective, means))
+    fitter = cache(lambda each: Fitter(each.function, signatures, objective, means, plain if each is whole else None))
 
     def rate(function: Function) -> Candidate:
         return evaluate(Annotated(with_entry(graph, function), signatures=signatures), context)
 
+    if plain and (outcome := fitter(whole).guessed(rate)) and outcome.economies:
+        return replace(outcome.candidate.code, economies=outcome.economies)
     for ways in rounds(([each] for each in chain([whole], batchings(whole.function, signatures, means))), fitter):
         best = min(ways, key=lambda each: fitter(each).promise)
         outcome = fitter(best).outcome(rate)

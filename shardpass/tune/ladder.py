@@ -19,7 +19,6 @@ from shardpass.graph.connected import Connected
 from shardpass.graph.ops import CONTROL_FLOW, Block, Function, Op, Value, uses, walk
 from shardpass.mlir.locations import position_of
 from shardpass.solve.problem import Problem
-from shardpass.solve.seed import seed
 from shardpass.target.files import load
 from shardpass.target.target import DEFAULT_BANDWIDTH
 from shardpass.transforms.memory.cuts import Cuts
@@ -59,10 +58,9 @@ class Rung(NamedTuple):
 
 
 class Ladder:
-    """Sizes and times are those of one device, under the problem's propagated layouts."""
+    """Sizes and times are those of one device, under the propagated layouts of a problem that has strategies."""
 
     def __init__(self, problem: Problem, means: Means) -> None:
-        seed(problem)
         self._problem, self._function, self._nodes = problem, problem.function, {n.op: n for n in problem.nodes}
         target = problem.signatures.context.target
         machine = target.machine or load(_NOMINAL).machine
@@ -79,6 +77,7 @@ class Ladder:
         ] or [[set() for _ in cuts]]
         self._kept_along = [sum(map(self._kept, self._stretches, each)) for each in self._frontier]
         self.leanest = self._rung(self._frontier[-1])
+        self.argument_bytes = sum(map(self._held, self._function.body.arguments))
 
     def within(self, kept: float) -> Rung:
         """The quickest that keeps at most so many bytes, or else the leanest of all."""

@@ -14,13 +14,15 @@ from shardpass.solve.time_prices import TimePrices
 from shardpass.stages import Solved
 from shardpass.transforms.proposal import Proposal, Proposals
 from shardpass.tune.choosing import Scored, choose
-from shardpass.tune.evaluation import Candidate, Context, Tuned, evaluate
+from shardpass.tune.evaluation import LEANER_AT_BEST, Candidate, Context, Tuned, evaluate
 from shardpass.tune.objective import Figures, Objective
 
 # What traffic costs, as a share of its time, where other work could hide it: a hopeful guess, and a wary one.
 _HOPEFUL, _WARY = 0.6, 1.0
 # A share of the step. A plan that waits less than this leaves another guess nothing to gain.
 _SETTLED = 0.02
+# A share of the step. Of 79 rivals in real models, none that waited less came to win by overlap alone.
+_LONG_WAIT = 0.05
 # A share of the step. The propagated splits are the user's own plan, which is not given up for less.
 _LEAST_GAIN = 0.02
 
@@ -41,9 +43,11 @@ class _Scores(dict[Assignment, Scored]):
 
     def settle(self, first: Scored, proposals: Proposals[Scored], objective: Objective) -> Scored:
         """Leaves the winner assigned."""
-        winner = choose(first, proposals, objective)[0]
-        self.searcher.assign(next(assignment for assignment, score in self.items() if score is winner))
+        self.assign(winner := choose(first, proposals, objective)[0])
         return winner
+
+    def assign(self, wanted: Scored) -> None:
+        self.searcher.assign(next(assignment for assignment, score in self.items() if score is wanted))
 
 
 def choose_layouts(program: Solved, context: Context, keep_signature: bool, thorough: bool) -> Solved:
@@ -57,9 +61,27 @@ def choose_layouts(program: Solved, context: Context, keep_signature: bool, thor
     if isinstance(program, Tuned):
         scores[searcher.seeds] = evaluate(program, context)
     first = scores.searched(resplit=context.target.machine is None)
-    proposals = (_quicker if context.target.machine else _leaner)(scores, first, objective)
-    winner = scores.settle(first, proposals, objective)
-    return Tuned(program.graph, program.problems, winner=winner, context=context)
+
+    def settled() -> Candidate:
+        first.postponed = None
+        proposals = (_quicker if context.target.machine else _leaner)(scores, first, objective)
+        return scores.settle(first, proposals, objective)
+
+    if context.refits and _is_beyond_layouts(scores, first, objective):
+        first.postponed = settled
+    return Tuned(program.graph, program.problems, winner=first if first.postponed else settled(), context=context)
+
+
+def _is_beyond_layouts(scores: _Scores[Candidate], first: Candidate, objective: Objective) -> bool:
+    """Whether it would hold far too much even with the smallest tiles. It leaves the first assigned."""
+    searcher, most = scores.searcher, objective.limit * LEANER_AT_BEST
+    if first.lowered.peak_bytes <= most:
+        return False
+    screen = PeakScreen(searcher.problem, searcher.edges)
+    searcher.searched(TOUCH_PRICES[-1])
+    leanest = screen.peak_bytes()
+    scores.assign(first)
+    return first.lowered.peak_bytes * leanest > most * screen.peak_bytes()
 
 
 def _screen(searcher: Searcher, objective: Objective) -> None:
@@ -77,9 +99,14 @@ def _quicker(scores: _Scores[Candidate], first: Candidate, objective: Objective)
     searcher.assign(searcher.seeds)
     prices = TimePrices(searcher.problem, searcher.classes, searcher.edges)
     prices.guess(_HOPEFUL)
-    best = yield Proposal(scores.searched(), least_gain=_LEAST_GAIN)
-    if best.exposed_seconds > _SETTLED * best.seconds and prices.guess(_WARY):
-        best = yield Proposal(scores.searched(), least_gain=_LEAST_GAIN if best is first else 0.0)
+    best, hopeful = first, scores.searched()
+    if _is_worth_overlapping(hopeful, first, objective):
+        best = yield Proposal(hopeful, least_gain=_LEAST_GAIN)
+    is_disappointed = hopeful.lowered.exposed_seconds >= first.lowered.exposed_seconds
+    if is_disappointed and best.exposed_seconds > _SETTLED * best.seconds and prices.guess(_WARY):
+        wary = scores.searched()
+        if objective.prefers(wary.lowered, hopeful.lowered) and _is_worth_overlapping(wary, first, objective):
+            best = yield Proposal(wary, least_gain=_LEAST_GAIN if best is first else 0.0)
     if objective.fits(best):
         return
     best = yield Proposal(scores.searched(TOUCH_PRICES[-1]))
@@ -89,6 +116,11 @@ def _quicker(scores: _Scores[Candidate], first: Candidate, objective: Objective)
             yield Proposal(milder)
             if objective.fits(milder):
                 return
+
+
+def _is_worth_overlapping(rival: Candidate, first: Candidate, objective: Objective) -> bool:
+    waits_long = rival.lowered.exposed_seconds > _LONG_WAIT * rival.lowered.seconds
+    return waits_long or objective.prefers(rival.lowered, first.lowered, _LEAST_GAIN)
 
 
 def _leaner(scores: _Scores[Scored], best: Scored, objective: Objective) -> Proposals[Scored]:

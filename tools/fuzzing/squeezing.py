@@ -12,6 +12,7 @@ from shardpass.options import Options
 from shardpass.pipeline import Phase, default_passes
 from shardpass.solve.composites import composite_rule
 from shardpass.solve.preparation import propagated
+from shardpass.solve.seed import seed as seed_strategies
 from shardpass.solve.signature import Signatures
 from shardpass.stages import Annotated
 from shardpass.target.files import load
@@ -30,7 +31,8 @@ def squeezed(source: str, seed: int, **options: Any) -> tuple[Partitioned, set[s
         function = graph.functions[0]
         for batched in islice(batchings(function, signatures, means), seed % 3):
             function, used = batched.function, {"microbatches"}
-        ladder = Ladder(propagated(function, signatures), means)
+        seed_strategies(problem := propagated(function, signatures))
+        ladder = Ladder(problem, means)
         rung = ladder.within(-math.inf if seed % 2 else ladder.leanest.kept)
         program.stage = Annotated(with_entry(graph, ladder.applied(rung)))
         program.run(default_passes(program.options, first=Phase.PROPAGATE))

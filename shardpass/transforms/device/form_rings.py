@@ -46,7 +46,7 @@ def form_rings(step: Simulation) -> Proposals[Simulation]:
     tried: set[object] = set()
     for _ in range(_MAX_TRIES):
         groups = (group for group in waited_for(step) if same_shapes(group[0]) not in tried)
-        group = next((each for each in groups if _is_short_ring(each[0])), None)
+        group = next((each for each in groups if is_short_ring(each[0])), None)
         if group is None:
             return
         tried.add(same_shapes(group[0]))
@@ -60,7 +60,7 @@ def form_rings(step: Simulation) -> Proposals[Simulation]:
             step = yield Proposal(candidate, what, group[0].loc, _LEAST_GAIN)
 
 
-def _is_short_ring(op: Op) -> bool:
+def is_short_ring(op: Op) -> bool:
     return op.name in (_GATHER, _SCATTER) and op.traffic is not None and count(op.traffic.axes) <= _MAX_STEPS
 
 

@@ -47,6 +47,8 @@ _MAX_TRIES = 4
 _LEAST_GAIN = 0.01
 # A share of the step. A cut frees the schedule of all around it, so it may gain several times what it promises.
 _LEAST_PROMISE = 0.002
+# A share of the step. Of the cuts that gained enough in 115 tries, 94% gained this much in rehearsal.
+_LEAST_FORETOLD = 0.005
 # The share of the ops in the parts of one cut that the next may cut again.
 _RECUT = 0.5
 
@@ -77,7 +79,7 @@ def _does_well_in_rehearsal(step: Simulation, cut: _Cut) -> bool:
         return True
     foretold = Rehearsal(step.simulator, cut.divisions.keys() | cut.barriers, cut.dims, _PARTS).of(step.timeline)
     spared = step.target.habits.schedule_doubt * (step.exposed_seconds - foretold.exposed)
-    return step.seconds - foretold.seconds + spared > 0
+    return step.seconds - foretold.seconds + spared > _LEAST_FORETOLD * step.seconds
 
 
 def _cuts(step: Simulation, parts: Parts, tried: set[Hashable], halves: set[Op]) -> Iterator[_Cut]:
