@@ -120,24 +120,25 @@ class _Demand:
 
     def __init__(self, block: Block, target: Target) -> None:
         self.returned = set(block.results)
-        self.users: dict[Value, dict[Op, Collection[Op]]] = {}  # with the kernels that run each
+        self._users: dict[Value, Op | list[Op]] = {}  # most have one, and making a list for each takes long
         self.sliced: defaultdict[Value, int] = defaultdict(int)  # the elements of all slices of a value
         self.repeats: dict[Value, int] = {}  # for each that need not be stored: how many more times it is made then
-        users, repeats = self.users, self.repeats
+        users, repeats = self._users, self.repeats
         stored = set(block.results)
+        hosts: dict[Op, Collection[Op]] = {}  # the kernels that run each op which need not have its own
         for op in reversed(block.ops):
             name, read = op.name, op.operands
-            kernels: Collection[Op] = (op,)
             if name in _FUSIBLE and len(op.results) == 1:
                 value = op.results[0]
                 own = users.get(value)
                 if own and value not in stored and target.fusion:
-                    if len(own) == 1:
-                        (kernels,) = own.values()
-                        repeats[value] = 0
-                    else:
-                        kernels = _some_of(reversed(own.values()), target.habits.fusion_users)
+                    if isinstance(own, list):
+                        groups = (hosts.get(each) or (each,) for each in reversed(own))
+                        kernels = hosts[op] = _some_of(groups, target.habits.fusion_users)
                         repeats[value] = min(len(kernels), len(own)) - 1
+                    else:
+                        hosts[op] = hosts.get(own) or (own,)
+                        repeats[value] = 0
                 if name in _SLICES:
                     for each in read:
                         self.sliced[each] += value.type.size
@@ -147,10 +148,16 @@ class _Demand:
                 read = uses(op)
                 stored.update(read)
             for each in read:
-                if each in users:
-                    users[each][op] = kernels
-                else:
-                    users[each] = {op: kernels}
+                if (own := users.setdefault(each, op)) is op:
+                    continue
+                if not isinstance(own, list):
+                    users[each] = [own, op]
+                elif own[-1] is not op:
+                    own.append(op)
+
+    def users(self, value: Value) -> list[Op]:
+        own = self._users.get(value, [])
+        return own if isinstance(own, list) else [own]
 
 
 def _some_of(groups: Iterable[Collection[Op]], enough: int) -> set[Op]:
@@ -164,7 +171,7 @@ def _some_of(groups: Iterable[Collection[Op]], enough: int) -> set[Op]:
 
 class _Recipes(dict[Value, _Recipe]):
     def __missing__(self, outside: Value) -> _Recipe:
-        return _Recipe({outside: outside.type.bytes}, 0, _NOTHING, "stored")
+        return self.setdefault(outside, _Recipe({outside: outside.type.bytes}, 0, _NOTHING, "stored"))
 
     def of_all(self, values: Sequence[Value], share: float = 1.0) -> _Recipe:
         """What it takes to compute a `share` of the first value, and all of the others."""
@@ -297,7 +304,7 @@ class _Fuser:
         return 0.0 if is_light else self._work.flops(op)
 
     def _only_products_read(self, value: Value) -> bool:
-        return all(map(self._flops, self._demand.users.get(value, ())))
+        return all(map(self._flops, self._demand.users(value)))
 
     def _is_free(self, transposed: Value, source: Value) -> bool:
         """A product reads and writes its matrices in either order."""
@@ -353,7 +360,7 @@ class _Fuser:
         operand = op.operands[0]
         if not is_reordered(op, operand.shape) or operand in self._products:
             return 0.0
-        is_read = op.name == "stablehlo.all_gather" and op.result in self._demand.users
+        is_read = op.name == "stablehlo.all_gather" and self._demand.users(op.result)
         if is_read and self._only_products_read(op.result):
             return 0.0
         return 2.0 * max(operand.type.bytes, op.result.type.bytes)

@@ -63,15 +63,22 @@ class Search:
         self._planner, self._touch, self._resplit = planner, touch, resplit
         self._stamina, self._effort, self._progress = stamina, effort, 0.0
         self._spent, self._until = 0, stamina
+        self._prices = functools.cache(lambda type, manual, costs: Prices(planner.hopeful, type, manual, touch, costs))
         self._fruitless: set[tuple[object, ...]] = set()
 
-    def improve(self, classes: list[OpClass], edges: list[EdgeClass]) -> None:
-        guesser = self._planner.hopeful
-        prices = functools.cache(lambda type, manual, costs: Prices(guesser, type, manual, self._touch, costs))
+    def price(self, classes: list[OpClass], edges: list[EdgeClass]) -> float:
+        """Of the present strategies."""
         for edge in edges:
             edge.layouts = [end.strategy.layouts[port] for end, port in edge.ends]
-            edge.prices = prices(edge.type, edge.manual, edge.costs)
-        self._settle(edges)
+            edge.prices = self._prices(edge.type, edge.manual, edge.costs)
+        total = self._settle(edges)
+        for op in classes:
+            total += op.weight * (op.strategy.price + self._touch * op.strategy.touched)
+            total += 0.0 if op.costs is None else op.costs[op.strategy]
+        return total
+
+    def improve(self, classes: list[OpClass], edges: list[EdgeClass]) -> None:
+        self.price(classes, edges)
         places: list[Place] = [*edges, *classes]
         self._progress = _PROGRESS * sum(map(self._traffic, places))
         for reach in REACHES:

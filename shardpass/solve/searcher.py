@@ -54,6 +54,11 @@ class Searcher:
             if not self._bar_spoilers():
                 return self._assignment()
 
+    def price(self, strategies: Assignment) -> float:
+        """What the search takes them to cost. They are left assigned."""
+        self.assign(strategies)
+        return Search(self.problem.signatures.context.planner, TOUCH_PRICES[0], 0, 0).price(self.classes, self.edges)
+
     def _assignment(self) -> Assignment:
         return tuple([each.strategy for each in self.classes])
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 from shardpass.analysis.loops import state_of
 from shardpass.cost.tasks import UPDATES, tasks_of, update_of
@@ -14,6 +13,8 @@ from shardpass.graph.ops import Value
 from shardpass.solve.classes import EdgeClass, OpClass
 from shardpass.solve.local_costs import EdgeCosts, OpCosts
 from shardpass.solve.problem import Control, Edge, Node, Problem, Scope
+
+_SAMPLE = 4  # members of a class, which stand for all. They have the same ops around them, and so mostly fuse alike
 
 
 class TimePrices:
@@ -28,9 +29,10 @@ class TimePrices:
         durations: dict[Node, float] = {}
         for each in classes:
             passes = [0.0] * len(each.signature.types)
-            for node in each.members:
+            sample = each.members[:: -(-len(each.members) // _SAMPLE)]
+            for node in sample:
                 for port, share in enumerate(_passes(node, written, shares)):
-                    passes[port] += share * node.weight
+                    passes[port] += share * each.weight / len(sample)
             each.costs = OpCosts(machine, each.signature, passes, each.weight)
             durations.update(dict.fromkeys(each.members, each.costs[each.strategy] / each.weight))
             if each.signature.rule.flops:
@@ -102,24 +104,20 @@ def _passes(node: Node, written: dict[Value, float], shares: dict[Edge | None, f
     return passes + [written.get(value, 0.0) * real for value in node.op.results]
 
 
-class _Activity(NamedTuple):
-    """A node or a piece of control flow, as the critical-path method sees it."""
-
-    time: float
-    inputs: list[Edge]
-    outputs: list[Edge]
+# A node or a piece of control flow, as the critical-path method sees it: its time, its inputs and its outputs.
+_Activity = tuple[float, Sequence[Edge | None], Sequence[Edge | None]]
 
 
 def _activity(step: Node | Control, scope: Scope, durations: dict[Node, float]) -> _Activity:
     if isinstance(step, Node):
         ports = step.signature.operands
-        return _Activity(durations[step], [*filter(None, step.edges[:ports])], [*filter(None, step.edges[ports:])])
+        return durations[step], step.edges[:ports], step.edges[ports:]
     nodes = [node for inner in step.scopes for each in inner.nested() for node in each.steps if isinstance(node, Node)]
     nodes += step.nodes
     read = (edge for node in nodes for edge in node.edges[: node.signature.operands])
     inputs = [edge for edge in read if edge and edge.scope is scope]
     outputs = [edge for node in step.nodes if (edge := node.edges[node.signature.operands])]
-    return _Activity(sum(durations[node] * node.weight for node in nodes) / scope.weight, inputs, outputs)
+    return sum(durations[node] * node.weight for node in nodes) / scope.weight, inputs, outputs
 
 
 def _slacks(root: Scope, durations: dict[Node, float]) -> Iterator[tuple[Edge, float]]:
@@ -130,7 +128,7 @@ def _slacks(root: Scope, durations: dict[Node, float]) -> Iterator[tuple[Edge, f
     """
     for scope in root.nested():
         activities = [_activity(step, scope, durations) for step in scope.steps]
-        trip = sum(each.time for each in activities) if scope.is_loop else 0.0
+        trip = sum(each[0] for each in activities) if scope.is_loop else 0.0
         ready = _earliest(activities, set(state_of(scope.block)), trip)
         end = max(ready.values(), default=0.0)
         due = _latest(activities, end, trip)
@@ -141,22 +139,25 @@ def _earliest(activities: list[_Activity], carried: set[Value], trip: float) -> 
     ready: dict[Edge, float] = {}
     for time, inputs, outputs in activities:
         start = -trip
-        for edge in inputs:
-            if edge not in ready:
-                ready[edge] = 0.0 if edge.value in carried else -trip
-            start = max(start, ready[edge])
-        for edge in outputs:
+        for edge in filter(None, inputs):
+            if (at := ready.get(edge)) is None:
+                at = ready[edge] = 0.0 if edge.value in carried else -trip
+            if at > start:
+                start = at
+        for edge in filter(None, outputs):
             ready[edge] = start + time
     return ready
 
 
-def _latest(activities: list[_Activity], end: float, trip: float) -> dict[Edge, float]:
-    due: dict[Edge, float] = {}
+def _latest(activities: list[_Activity], end: float, trip: float) -> dict[Edge | None, float]:
+    due: dict[Edge | None, float] = {}
     for time, inputs, outputs in reversed(activities):
-        is_update = trip and any(edge.source.op.name in UPDATES for edge in outputs)
+        is_update = trip and any(edge and edge.source.op.name in UPDATES for edge in outputs)
         unread = end + trip if is_update else end
-        start = min([due.get(edge, unread) for edge in outputs], default=end) - time
+        finish = due.get(outputs[0], unread) if outputs else end
+        for edge in outputs[1:]:
+            finish = min(finish, due.get(edge, unread))
         for edge in inputs:
-            if edge not in due or start < due[edge]:
-                due[edge] = start
+            if finish - time < due.get(edge, math.inf):
+                due[edge] = finish - time
     return due

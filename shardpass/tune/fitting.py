@@ -37,7 +37,7 @@ _MOST_SCREENS, _MOST_EVALUATIONS = 3, 3  # to correct the ladder's sum of bytes 
 _WORTH_TRYING = 0.02  # of the step: what must be at stake for another count of microbatches, or another evaluation
 _LEAST_FREED = 0.05  # of the peak. If twice the microbatches free less, and it still does not fit, more will not help
 LARGE = 4000  # ops. In a larger program each screen takes a good part of a second, and an evaluation several
-_KEPT_SHARE = 0.9  # of the room beside the arguments; gradients and one layer's own values take the rest
+_KEPT_SHARE = 0.95  # of the room beside the arguments; gradients and one layer's own values take the rest
 # A share of the step. In ten train steps, twice the microbatches paid only where they spared more than this.
 _PRICE_OF_HALVING = 0.08
 
@@ -130,7 +130,7 @@ class Fitter:
         best = self._ladder.within(math.inf)
         return self._ladder.within(self._allowed).seconds - best.seconds > _WORTH_TRYING * self.expected.seconds
 
-    def guessed(self, rate: Callable[[Function], Candidate]) -> Outcome | None:
+    def guessed(self, rate: Callable[[Function], Candidate]) -> PerDevice | None:
         """A large step is first evaluated with no screen, keeping as much as its arguments leave room for.
 
         None if it then does not fit, or recomputes so much that microbatches might do better.
@@ -141,24 +141,20 @@ class Fitter:
         if allowed < self._ladder.leanest.kept:
             return None
         rung, halved = self._ladder.within(allowed), self._ladder.within(2 * allowed)
-        if rung.seconds - halved.seconds > _PRICE_OF_HALVING * (self.plain.seconds + rung.seconds):
+        if not rung.changes or rung.seconds - halved.seconds > _PRICE_OF_HALVING * (self.plain.seconds + rung.seconds):
             return None
-        outcome = self._tried(rung, rate)
-        return outcome if self._objective.fits(outcome.candidate) else None
-
-    def _tried(self, rung: Rung | None, rate: Callable[[Function], Candidate]) -> Outcome:
-        function = self._ladder.applied(rung) if rung and rung.changes else self.function
-        made = rate(replace(function, body=clone(function.body)))
-        return Outcome(function, made, tuple(self._ladder.economies(rung)) if rung else ())
+        made = rate(self._ladder.applied(rung))
+        return replace(made.code, economies=tuple(self._ladder.economies(rung))) if self._objective.fits(made) else None
 
     def outcome(self, rate: Callable[[Function], Candidate]) -> Outcome:
         """`rate` evaluates a function that it may change."""
         outcomes: dict[Candidate, Outcome] = {}
 
         def tried(rung: Rung | None) -> Candidate:
-            outcome = self._tried(rung, rate)
-            outcomes[outcome.candidate] = outcome
-            return outcome.candidate
+            function = self._ladder.applied(rung) if rung and rung.changes else self.function
+            made = rate(replace(function, body=clone(function.body)))
+            outcomes[made] = Outcome(function, made, tuple(self._ladder.economies(rung)) if rung else ())
+            return made
 
         def proposals(best: Candidate, allowed: float) -> Proposals[Candidate]:
             """What is kept falls by what the last one held too much."""
@@ -306,8 +302,8 @@ def _fitted(solved: Solved, context: Context, means: Means, plain: Candidate | N
     def rate(function: Function) -> Candidate:
         return evaluate(Annotated(with_entry(graph, function), signatures=signatures), context)
 
-    if plain and (outcome := fitter(whole).guessed(rate)) and outcome.economies:
-        return replace(outcome.candidate.code, economies=outcome.economies)
+    if plain and (guessed := fitter(whole).guessed(rate)):
+        return guessed
     for ways in rounds(([each] for each in chain([whole], batchings(whole.function, signatures, means))), fitter):
         best = min(ways, key=lambda each: fitter(each).promise)
         outcome = fitter(best).outcome(rate)

@@ -12,6 +12,7 @@ from shardpass.solve.peak import PeakScreen
 from shardpass.solve.searcher import TOUCH_PRICES, Assignment, Searcher
 from shardpass.solve.time_prices import TimePrices
 from shardpass.stages import Solved
+from shardpass.target.target import DEFAULT_BANDWIDTH
 from shardpass.transforms.proposal import Proposal, Proposals
 from shardpass.tune.choosing import Scored, choose
 from shardpass.tune.evaluation import LEANER_AT_BEST, Candidate, Context, Tuned, evaluate
@@ -21,7 +22,7 @@ from shardpass.tune.objective import Figures, Objective
 _HOPEFUL, _WARY = 0.6, 1.0
 # A share of the step. A plan that waits less than this leaves another guess nothing to gain.
 _SETTLED = 0.02
-# A share of the step. Of 79 rivals in real models, none that waited less came to win by overlap alone.
+# A share of the step. In 20 real steps that waited less, no rival gained over 0.3% more than the search said.
 _LONG_WAIT = 0.05
 # A share of the step. The propagated splits are the user's own plan, which is not given up for less.
 _LEAST_GAIN = 0.02
@@ -43,11 +44,11 @@ class _Scores(dict[Assignment, Scored]):
 
     def settle(self, first: Scored, proposals: Proposals[Scored], objective: Objective) -> Scored:
         """Leaves the winner assigned."""
-        self.assign(winner := choose(first, proposals, objective)[0])
+        self.searcher.assign(self.assignment_of(winner := choose(first, proposals, objective)[0]))
         return winner
 
-    def assign(self, wanted: Scored) -> None:
-        self.searcher.assign(next(assignment for assignment, score in self.items() if score is wanted))
+    def assignment_of(self, wanted: Scored) -> Assignment:
+        return next(assignment for assignment, score in self.items() if score is wanted)
 
 
 def choose_layouts(program: Solved, context: Context, keep_signature: bool, thorough: bool) -> Solved:
@@ -80,7 +81,7 @@ def _is_beyond_layouts(scores: _Scores[Candidate], first: Candidate, objective: 
     screen = PeakScreen(searcher.problem, searcher.edges)
     searcher.searched(TOUCH_PRICES[-1])
     leanest = screen.peak_bytes()
-    scores.assign(first)
+    searcher.assign(scores.assignment_of(first))
     return first.lowered.peak_bytes * leanest > most * screen.peak_bytes()
 
 
@@ -99,13 +100,16 @@ def _quicker(scores: _Scores[Candidate], first: Candidate, objective: Objective)
     searcher.assign(searcher.seeds)
     prices = TimePrices(searcher.problem, searcher.classes, searcher.edges)
     prices.guess(_HOPEFUL)
-    best, hopeful = first, scores.searched()
-    if _is_worth_overlapping(hopeful, first, objective):
-        best = yield Proposal(hopeful, least_gain=_LEAST_GAIN)
-    is_disappointed = hopeful.lowered.exposed_seconds >= first.lowered.exposed_seconds
+    found, plain = searcher.searched(TOUCH_PRICES[0]), first.lowered
+    if objective.fits(plain) and plain.exposed_seconds < _LONG_WAIT * plain.seconds:
+        gain = (searcher.price(scores.assignment_of(first)) - searcher.price(found)) / DEFAULT_BANDWIDTH
+        if gain < _LEAST_GAIN * plain.seconds:
+            return
+    best = yield Proposal(hopeful := scores[found], least_gain=_LEAST_GAIN)
+    is_disappointed = hopeful.lowered.exposed_seconds >= plain.exposed_seconds
     if is_disappointed and best.exposed_seconds > _SETTLED * best.seconds and prices.guess(_WARY):
         wary = scores.searched()
-        if objective.prefers(wary.lowered, hopeful.lowered) and _is_worth_overlapping(wary, first, objective):
+        if objective.prefers(wary.lowered, hopeful.lowered):
             best = yield Proposal(wary, least_gain=_LEAST_GAIN if best is first else 0.0)
     if objective.fits(best):
         return
@@ -116,11 +120,6 @@ def _quicker(scores: _Scores[Candidate], first: Candidate, objective: Objective)
             yield Proposal(milder)
             if objective.fits(milder):
                 return
-
-
-def _is_worth_overlapping(rival: Candidate, first: Candidate, objective: Objective) -> bool:
-    waits_long = rival.lowered.exposed_seconds > _LONG_WAIT * rival.lowered.seconds
-    return waits_long or objective.prefers(rival.lowered, first.lowered, _LEAST_GAIN)
 
 
 def _leaner(scores: _Scores[Scored], best: Scored, objective: Objective) -> Proposals[Scored]:

@@ -19,11 +19,11 @@ from shardpass.stages import Solved
 from shardpass.target.target import Target
 from shardpass.transforms.batches import closed_block
 from shardpass.transforms.logical.deep_halos import deepen_halos
-from shardpass.transforms.logical.fuse_stencils import fuse_stencils, is_one_step, shifts
+from shardpass.transforms.logical.fuse_stencils import fuse_stencils, is_one_step, shifting
 from shardpass.transforms.proposal import Proposal, Proposals
 from shardpass.tune.choosing import choose
 from shardpass.tune.evaluation import Candidate, Context, Tuned, evaluate
-from shardpass.tune.objective import Score
+from shardpass.tune.objective import Figures, Score
 
 # Steps for one exchange. Beyond the last, a launch is a small part of any step.
 _DEPTHS = (1, 2, 4, 8, 16)
@@ -31,6 +31,7 @@ _DEPTHS = (1, 2, 4, 8, 16)
 _BREAK_EVEN = 2
 # A share of the step. A variant ties the hands of the layout search, so it must gain more than a little.
 _LEAST_GAIN = 0.02
+_RIMS_AT_BEST = 0.5  # of their time at the depth before, as half as many exchanges have rims
 _SAMPLE = 3 * _DEPTHS[-1]  # ops that read across tiles: a few exchanges at the greatest depth
 
 _Way = tuple[int, bool]  # a depth, and whether the interior comes first
@@ -41,7 +42,7 @@ _EVERY_WAY = tuple(product(_DEPTHS, (False, True)))
 def choose_stencils(program: Solved, context: Context) -> Solved:
     """Of a long chain, a sample shows which variant to propose."""
     problem, layouts = program.problems[0], layouts_of(program.problems[0])
-    seeds = {block: [op for op in block.ops if shifts(op, layouts)] for block in blocks(problem.function.body)}
+    seeds = {block: shifting(block.ops, layouts) for block in blocks(problem.function.body)}
     longest = max(seeds, key=lambda block: len(seeds[block]))
     if not seeds[longest]:
         return program
@@ -83,15 +84,17 @@ def _tuned(program: Solved, context: Context) -> tuple[Solved, list[_Way]]:
         return program, kept
 
     def proposals(best: Candidate) -> Proposals[Candidate]:
-        waiting = 1.0  # the share of the step, at this depth
+        busy = rims = 0.0  # the seconds of kernels at this depth, and what computing the rims apart has last added
         for variant in chain([first], variants):
             depth, interior_first = variant[0]
-            if interior_first and waiting < _LEAST_GAIN:
+            hope = Figures(busy + _RIMS_AT_BEST * rims, 0.0, best.lowered.peak_bytes)
+            if interior_first and not context.objective.prefers(hope, best, _LEAST_GAIN):
                 continue
             best = yield (proposal := _proposal(program, variant, context))
             candidate = proposal.candidate
             kept.extend([variant[0]] * (best is candidate))
-            waiting = candidate.lowered.exposed_seconds / (candidate.lowered.seconds or 1)
+            own = candidate.lowered.seconds - candidate.lowered.exposed_seconds
+            busy, rims = (busy, own - busy) if interior_first else (own, rims)
             if best is not candidate and depth > _BREAK_EVEN and not interior_first:
                 return
 

@@ -12,6 +12,7 @@ loops. Every op that it reaches runs once for each part. Where it ends, parts ar
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 
@@ -109,10 +110,10 @@ def _halves(body: Block, cut: _Cut) -> list[Hashable]:
 
 
 class _Ways:
-    """For each value, the ports at which it stands, and the values that control flow passes it on as."""
+    """For each value, the ops that make or read it, and the values that control flow passes it on as."""
 
     def __init__(self, body: Block) -> None:
-        self.ports: dict[Value, list[tuple[Op, int]]] = defaultdict(list)
+        self.ops: dict[Value, list[Op]] = defaultdict(list)
         self.ties: dict[Value, list[Value]] = defaultdict(list)
         self.barriers: list[Op] = []
         self._add(body)
@@ -128,8 +129,8 @@ class _Ways:
                     for value in (*made, *given):
                         self.ties[value] += (*made, *given)
             elif op.name not in CONTROL_FLOW:
-                for port, value in enumerate((*op.operands, *op.results)):
-                    self.ports[value].append((op, port))
+                for value in (*op.operands, *op.results):
+                    self.ops[value].append(op)
 
 
 class _Cut:
@@ -144,10 +145,11 @@ class _Cut:
         while queue:
             value, dim = queue.popleft()
             reached: list[tuple[Value, int | None]] = [(other, dim) for other in ways.ties.get(value, ())]
-            for op, port in ways.ports.get(value, ()):
-                if op not in self.divisions and (division := parts.division(op, port, dim)):
+            for op in itertools.filterfalse(self.divisions.__contains__, ways.ops.get(value, ())):
+                values = (*op.operands, *op.results)
+                if division := parts.division(op, values.index(value), dim):
                     self.divisions[op] = division
-                    reached += zip((*op.operands, *op.results), division.dims)
+                    reached += zip(values, division.dims)
             for other, own in reached:
                 if own is not None and other not in self.dims:
                     self.dims[other] = own

@@ -16,7 +16,7 @@ from shardpass.graph.ops import CONSTRAINT, CONTROL_FLOW, Block, Op, Value, is_p
 from shardpass.placement.layout import Layout
 from shardpass.rules.elementwise import ELEMENTWISE
 from shardpass.rules.lookup import likeness
-from shardpass.rules.rearranging import boxes_of
+from shardpass.rules.rearranging import REARRANGING, Rearrangement, boxes_of
 from shardpass.rules.stencils import STENCIL, Origins, Read, Scheme, Stencil, across, reads, scheme_of
 from shardpass.rules.traps import divides_integers
 from shardpass.spmd.halos import Offset, Ring
@@ -50,10 +50,16 @@ def reads_of(op: Op, layouts: Layouts) -> list[list[Read]] | None:
     return found if near else None
 
 
-def shifts(op: Op, layouts: Layouts) -> bool:
-    """Whether the op can be part of a stencil, and reads across the edges of tiles."""
-    found = reads_of(op, layouts) if boxes_of(op) else None
-    return any(any(shift) for own in found or () for _, shift in own)
+def shifting(ops: Sequence[Op], layouts: Layouts) -> list[Op]:
+    """Those that can be part of a stencil, and read across the edges of tiles."""
+    found, known = [], dict[object, bool]()
+    for op in ops:
+        if op.name in REARRANGING or isinstance(op, Rearrangement):
+            key = likeness(op), *map(layouts.get, op.results)
+            if key not in known:
+                known[key] = any(any(shift) for own in reads_of(op, layouts) or () for _, shift in own)
+            found += [op] * known[key]
+    return found
 
 
 def is_one_step(body: Block, layouts: Layouts) -> bool:
