@@ -6,13 +6,40 @@ It cuts the launches and schedules them again, which takes a fraction of the tim
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
+from typing import TypeAlias, TypeVar
 
 from shardpass.cost.tasks import Task, is_reordered
 from shardpass.cost.timeline import Simulator, Span, Timeline
 from shardpass.graph.ops import Op, Value
 
 _COPY = 2  # passes over a value that is sliced or joined: a read and a write
+
+Item = TypeVar("Item")
+
+
+# An op or a launch; what it needs of others, and what it gives them; whether it may be put off; whether it is of a
+# later part than the first; and whether it is a collective of a part.
+Turn: TypeAlias = tuple[Item, Iterable[object], Iterable[object], bool, bool, bool]
+
+
+def staggered(turns: Iterable[Turn[Item]]) -> list[Item]:
+    """The first part runs until it needs a collective's result. Only then do the others catch up."""
+    order: list[Item] = []
+    behind: list[Item] = []
+    unmade, arriving = set[object](), set[object]()
+    for item, needs, gives, may_wait, trails, sends in turns:
+        if may_wait and (trails or not unmade.isdisjoint(needs)):
+            behind.append(item)
+            unmade.update(gives)
+            continue
+        if not may_wait or not arriving.isdisjoint(needs):
+            order += behind
+            behind, unmade, arriving = [], set(), set()
+        order.append(item)
+        if sends:
+            arriving.update(gives)
+    return order + behind
 
 
 class Rehearsal:
@@ -32,7 +59,12 @@ class Rehearsal:
                     for each in [own[number]] if in_parts and len(theirs) > 1 else own:
                         each.after.append(waiting)
                         waiting.missing += 1
-        return self._simulator.timed(timeline.block, [each for own in copies.values() for each in own], math.inf)
+        listed = (
+            (each, (each,), each.after, True, number > 0, each.on_network and len(own) > 1)
+            for own in copies.values()
+            for number, each in enumerate(own)
+        )
+        return self._simulator.timed(timeline.block, staggered(listed), math.inf)
 
     def _copies(self, span: Span) -> list[Span]:
         task, simulator = span.task, self._simulator

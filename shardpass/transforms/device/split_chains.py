@@ -17,7 +17,7 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 
 from shardpass.analysis.loops import passed_values
-from shardpass.cost.rehearsal import Rehearsal
+from shardpass.cost.rehearsal import Rehearsal, staggered
 from shardpass.cost.simulation import Simulation
 from shardpass.graph.builder import Builder
 from shardpass.graph.cloning import clone_op
@@ -48,8 +48,6 @@ _MAX_TRIES = 4
 _LEAST_GAIN = 0.01
 # A share of the step. A cut frees the schedule of all around it, so it may gain several times what it promises.
 _LEAST_PROMISE = 0.002
-# A share of the step. Of the cuts that gained enough in 115 tries, 94% gained this much in rehearsal.
-_LEAST_FORETOLD = 0.005
 # The share of the ops in the parts of one cut that the next may cut again.
 _RECUT = 0.5
 
@@ -76,11 +74,12 @@ def split_chains(step: Simulation) -> Proposals[Simulation]:
 
 
 def _does_well_in_rehearsal(step: Simulation, cut: _Cut) -> bool:
+    """Of 115 cuts in real models, this dropped half, and 4 of the 48 that gained: those changed what is fused."""
     if step.target.overlap != "scheduler":  # the new order of the ops counts then, which only the code shows
         return True
     foretold = Rehearsal(step.simulator, cut.divisions.keys() | cut.barriers, cut.dims, _PARTS).of(step.timeline)
     spared = step.target.habits.schedule_doubt * (step.exposed_seconds - foretold.exposed)
-    return step.seconds - foretold.seconds + spared > _LEAST_FORETOLD * step.seconds
+    return step.seconds - foretold.seconds + spared > 0
 
 
 def _cuts(step: Simulation, parts: Parts, tried: set[Hashable], halves: set[Op]) -> Iterator[_Cut]:
@@ -195,7 +194,11 @@ class _Rebuilder:
                 if op.name in BRANCHES or not self._cut.dims.keys().isdisjoint(op.results):
                     self._enter(b, op.results, [None] * len(op.results), made.results)
         results = self._passed(b, block.results, returns or [None] * len(block.results))
-        return Block(arguments, _staggered(b.ops, self.leading, self.trailing), results, block.terminator)
+        turns = (
+            (op, uses(op), op.results, is_pure(op), op in self.trailing, op.name in COLLECTIVES and op in self.leading)
+            for op in b.ops
+        )
+        return Block(arguments, staggered(turns), results, block.terminator)
 
     def _stand_ins(self, values: Sequence[Value], dims: Sequence[int | None]) -> list[Value]:
         found = []
@@ -271,24 +274,3 @@ class _Rebuilder:
                 total = b.binary(rule.combiner, term, total)
             results += [total] if dim is None else column
         self._enter(b, op.results, dims[given:], results)
-
-
-def _staggered(ops: list[Op], leading: set[Op], trailing: set[Op]) -> list[Op]:
-    """The first part runs until it needs a collective's result. Only then do the others catch up."""
-    order: list[Op] = []
-    behind: list[Op] = []
-    unmade: set[Value] = set()
-    arriving: set[Value] = set()
-    for op in ops:
-        read, pure = uses(op), is_pure(op)
-        if pure and (op in trailing or not unmade.isdisjoint(read)):
-            behind.append(op)
-            unmade.update(op.results)
-            continue
-        if not pure or not arriving.isdisjoint(read):
-            order += behind
-            behind, unmade, arriving = [], set(), set()
-        order.append(op)
-        if op.name in COLLECTIVES and op in leading:
-            arriving.update(op.results)
-    return order + behind
