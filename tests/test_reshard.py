@@ -4,6 +4,7 @@ import math
 import random
 
 import pytest
+from annotated import collectives, module, tensor
 
 import shardpass
 from shardpass.cost.counts import counts
@@ -167,3 +168,18 @@ def test_the_bound_between_hosts_finds_cheaper_plans(monkeypatch):
     monkeypatch.setattr(Target, "between_hosts", lambda self, axes: None)
     ratios = [ours / other for ours, other in zip(guided, prices()) if other]
     assert max(ratios) < 1.2 and math.prod(ratios) < 0.1
+
+
+def test_a_padded_exchange_of_a_transposed_product_compiles():
+    rows, product, turned = tensor((3, 9, 1, 6)), tensor((1, 6, 6, 3, 6)), tensor((1, 6, 6, 6, 3))
+    body = f"""
+        %p = stablehlo.dot_general %x0, %x2, batching_dims = [1] x [2], contracting_dims = [2] x [1]
+            : ({tensor((6, 1, 9, 6))}, {rows}) -> {product}
+        %q = stablehlo.multiply %p, %x1 : {product}
+        %t = stablehlo.transpose %q, dims = [0, 4, 2, 1, 3] : ({product}) -> {turned}
+        %y0 = stablehlo.negate %t : {turned}"""
+    arguments = [(tensor((6, 1, 9, 6)), ",,,"), (product, ",,,,a"), (rows, ",,,a")]
+    source = module((3,), arguments, [(turned, "a,,,,")], body)
+    result = shardpass.partition(source)
+    assert collectives(result) == ["all_to_all"]
+    shardpass.verify(source, result)

@@ -191,6 +191,9 @@ class DeviceBuilder(Builder):
             return self.reshape(self.transpose(self.reshape(value, (*before, count(axes), *rest)), order), shape)
         n, shape = count(axes), list(value.shape)
         shape[split] //= n
+        if 1 in shape and value.op and value.op.name == "stablehlo.pad":
+            # XLA 0.10.2 on a CPU would cut the pieces from the pad's operand, lay them out differently, and fail.
+            value = self.op("optimization_barrier", [value], value.type)
         shape[concat] *= n
         attrs = {"split_dimension": i64(split), "concat_dimension": i64(concat), "split_count": i64(n)}
         return self._collective("all_to_all", value, value.type.with_shape(shape), axes, None, **attrs)

@@ -44,6 +44,7 @@ ON_ONE_MESH = {
 PENDING = "{{devices=[2,1,2]{} last_tile_dims={{unreduced}}}}"
 PROGRAMS = {
     **{name: ON_ONE_MESH[name] for name in ("slice", "uneven")},
+    "more tiles than rows": sdy(OBLONG, "[{}, {}]", '[{"y"}, {"x"}]', "2x4"),
     "unreduced": sdy(SQUARE, '[{"x"}, {}], unreduced={"y"}', '[{}, {"x"}], unreduced={"y"}'),
     "sub-axes": sdy(OBLONG, '[{"y":(1)2}, {"x"}]', '[{"x"}, {"y":(2)2}]'),
     "permuted": sdy(f"{SQUARE}, device_ids=[2, 0, 3, 1]", '[{"x"}, {}]', '[{"y"}, {"x"}]'),

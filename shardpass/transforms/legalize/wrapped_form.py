@@ -21,7 +21,7 @@ from shardpass.graph.builder import Builder
 from shardpass.graph.cloning import clone
 from shardpass.graph.editing import bypass
 from shardpass.graph.module import Graph, write
-from shardpass.graph.ops import MARKS, Block, Function, Op, Value, walk
+from shardpass.graph.ops import CONSTRAINT, MARKS, Block, Function, Op, Value, walk
 from shardpass.graph.writer import CHANNEL
 from shardpass.mlir import editing
 from shardpass.mlir.locations import position_of
@@ -96,7 +96,7 @@ class _Wrapper:
         )
         outside.ops.append(manual := Op("sdy.manual_computation", operands, types, attrs, (body,)))
         outputs = [
-            outside.slice(value, dict(enumerate(map(range, port.type.shape)))) if value.shape else value
+            self._unpadded(outside, value, port) if value.shape else value
             for value, port in zip(manual.results, results)
         ]
         return replace(
@@ -105,6 +105,19 @@ class _Wrapper:
             argument_attrs=[self._annotated(*each, is_result=False) for each in zip(local.argument_attrs, arguments)],
             result_attrs=[self._annotated(*each, is_result=True) for each in zip(local.result_attrs, results)],
         )
+
+    def _unpadded(self, b: Builder, value: Value, port: Port) -> Value:
+        """A dimension with more tiles than elements is gathered. XLA would add zeros to it, and so spoil a -0.0."""
+        sharding = self._crossings[port.sharding].sharding
+        dims = tuple(DimSharding() if size < dim.tiles else dim for size, dim in zip(port.type.shape, sharding.dims))
+
+        def gathered(tensor: Value) -> Value:
+            if dims == sharding.dims or not port.type.size or not (port.type.is_float or port.type.is_complex):
+                return tensor
+            attrs = Attrs(sharding=sdy.format(*self._named(replace(sharding, dims=dims))))
+            return b.emit(CONSTRAINT, [tensor], [tensor.type], attrs)[0]
+
+        return gathered(b.slice(gathered(value), dict(enumerate(map(range, port.type.shape)))))
 
     def _check(self, local: Function, ports: Sequence[Port]) -> None:
         if any(nesting is not None for side in local.nesting for nesting in side):
