@@ -9,7 +9,7 @@ from shardpass.options import Options
 from shardpass.pipeline import Pass
 from shardpass.solve.lowering import lower
 from shardpass.stages import PerDevice, Solved
-from shardpass.tune.evaluation import Context
+from shardpass.tune.evaluation import Context, standing_in
 
 
 @dataclass(frozen=True)
@@ -25,4 +25,5 @@ class Partition(Pass, name="partition"):
         graph, ports, remarks = lower(program.graph, program.problems)
         if context.target.machine:
             remarks += tuple(unknown_calls(graph.functions[0], program.problems[0].signatures.simulator.work))
-        return PerDevice(graph, ports, Solved(program.graph, program.problems), remarks)
+        solved = program if standing_in(program) else Solved(program.graph, program.problems)
+        return PerDevice(graph, ports, solved, remarks)

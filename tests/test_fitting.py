@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,9 @@ from shardpass.frontend.importer import import_module
 from shardpass.graph.ops import WHILE
 from shardpass.mlir.source import read
 from shardpass.transforms.memory.stretches import stretches_of
+from shardpass.tune import fitting, layouts
 
+ROOT = Path(__file__).parents[1]
 SPLIT = {"mesh": {"x": 2, "y": 2}, "argument_specs": {"tokens": ("x",), "*[up]": (None, None, "y")}}
 BY_BATCH = {"mesh": {"x": 2}, "argument_specs": {"tokens": ("x",), "weights": ("x",)}, "target": "h100"}
 ONLY = {
@@ -80,6 +83,33 @@ def test_with_all_turned_off_there_is_only_the_warning(scanned):
     result, _ = halved(scanned, **BY_BATCH, **NONE)
     assert means(result) == set()
     assert "above the memory budget" in result.warnings[0].message
+
+
+def test_a_step_that_cannot_be_made_to_fit_still_gets_its_search(monkeypatch):
+    source, options = ROOT / "testdata" / "train_fsdp.mlir", {"target": "h100", "memory_budget": 1000}
+    postponed, is_beyond = [], layouts._is_beyond_layouts
+    monkeypatch.setattr(
+        layouts, "_is_beyond_layouts", lambda *given: postponed.append(is_beyond(*given)) or postponed[-1]
+    )
+    late = shardpass.partition(source, **options | NONE)
+    monkeypatch.setattr(layouts, "_is_beyond_layouts", lambda *given: False)
+    assert postponed == [True]
+    assert str(late) == str(shardpass.partition(source, **options | NONE))
+
+
+@pytest.mark.parametrize(("kept_share", "is_screened"), [(0.7, False), (1.5, True)])
+def test_a_large_step_is_screened_only_if_the_first_guess_misses(monkeypatch, kept_share, is_screened):
+    source = lowered_step(attention, "unrolled", batch=16, length=64)
+    budget = shardpass.partition(source, **BY_BATCH | NONE).estimate.peak_bytes * 3 // 4
+    screens, screen = [], fitting.screen
+    monkeypatch.setattr(fitting, "screen", lambda *given: screens.append(1) or screen(*given))
+    monkeypatch.setattr(fitting, "LARGE", 0)
+    monkeypatch.setattr(fitting, "_PRICE_OF_HALVING", 1)
+    monkeypatch.setattr(fitting, "_KEPT_SHARE", kept_share)
+    result = shardpass.partition(source, memory_budget=budget, **BY_BATCH)
+    assert (bool(screens), result.warnings) == (is_screened, ())
+    assert result.estimate.peak_bytes <= budget
+    shardpass.verify(source, result)
 
 
 def test_an_annotated_step_that_fits_is_left_alone(scanned):

@@ -7,6 +7,7 @@ from annotated import collectives, module, tensor
 from workloads import cache
 
 import shardpass
+from shardpass.cost.rehearsal import Rehearsal
 from shardpass.cost.simulation import Simulation
 from shardpass.graph.ops import walk
 from shardpass.solve.searcher import Searcher
@@ -107,6 +108,19 @@ def test_nothing_is_split_where_launches_cost_more_than_it_hides(machine):
 def test_no_cut_is_built_where_launches_cost_more_than_it_could_hide(machine, simulated):
     shardpass.partition(CHAIN, target=machine(latency=1.0))
     assert max(simulated) == 2
+
+
+@pytest.mark.parametrize("bandwidth", [1e8, 2e8, 1e9])
+def test_a_rehearsal_foretells_the_time_of_the_split_code(machine, monkeypatch, bandwidth):
+    foretold, rehearse = [], Rehearsal.of
+    monkeypatch.setattr(Rehearsal, "of", lambda *given: foretold.append(rehearse(*given)) or foretold[-1])
+    built, with_body = [], Simulation.with_body
+    monkeypatch.setattr(
+        Simulation, "with_body", lambda *given: built.append((given[0], with_body(*given))) or built[-1][1]
+    )
+    shardpass.partition(CHAIN, target=machine(bandwidth=bandwidth))
+    whole, split = built[0]
+    assert foretold[0].seconds == pytest.approx(split.seconds, abs=(whole.seconds - split.seconds) / 10)
 
 
 @pytest.mark.parametrize(("overlap", "bandwidth"), [("none", 1e9), ("scheduler", 1e6)])

@@ -6,6 +6,7 @@ from annotated import module, tensor
 from workloads import cache
 
 import shardpass
+from shardpass.solve import memos
 
 MESH = 'sdy.mesh @m = <["x"=4]>'
 
@@ -87,6 +88,13 @@ def test_a_budget_is_met_with_as_little_traffic_as_it_takes():
 def test_repeated_layers_get_the_layouts_of_one():
     few, many = (shardpass.partition(sharded_step(layers, 64), combine_bytes=0).costs for layers in (2, 200))
     assert many.bytes == 100 * few.bytes
+
+
+def test_most_reshards_that_are_priced_are_never_planned(monkeypatch):
+    monkeypatch.setattr(memos, "_kept", {})
+    (path,) = cache.modules(["train_8b_tp_two_hosts.sdy"])
+    planner = shardpass.partition(path, target="h100")._local.solved.problems[0].signatures.context.planner
+    assert len(planner.hopeful._prices.keys() - planner._prices.keys()) > len(planner.hopeful._prices) / 2
 
 
 def test_traffic_avoids_a_slow_axis():

@@ -12,7 +12,7 @@ from shardpass.cost.simulation import Simulation
 from shardpass.mlir.locations import position_of
 from shardpass.stages import PerDevice, Solved
 from shardpass.transforms.proposal import Proposals
-from shardpass.tune.evaluation import Candidate, Context
+from shardpass.tune.evaluation import Candidate, Context, standing_in
 from shardpass.tune.objective import Objective, Score
 
 Scored = TypeVar("Scored", bound=Score)
@@ -64,5 +64,7 @@ def each_function(program: Solved, tune: Callable[[Solved], Solved]) -> Solved:
         return tune(program)
     pairs = zip(program.graph.functions, program.problems)
     tuned = [tune(Solved(replace(program.graph, functions=[function]), [problem])) for function, problem in pairs]
+    for plain in filter(None, map(standing_in, tuned)):  # no later pass will know of it
+        plain.settled()
     graph = replace(program.graph, functions=[each.graph.functions[0] for each in tuned])
     return Solved(graph, [each.problems[0] for each in tuned])

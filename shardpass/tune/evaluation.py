@@ -75,6 +75,10 @@ class Candidate:
     def is_finished(self) -> bool:
         return not self._pending
 
+    def settled(self) -> Candidate:
+        """It, or the outcome of the search that it stands in for, whose strategies are then assigned."""
+        return self.postponed() if self.postponed else self
+
     def _advance(self) -> None:
         made = self._pending.popleft().run(self._code)
         assert isinstance(made, PerDevice)
@@ -126,6 +130,11 @@ class Decided:
 @dataclass(frozen=True)
 class Tuned(Solved, Decided):
     pass
+
+
+def standing_in(stage: Stage | Decided | None) -> Candidate | None:
+    """Its winner, if that stands in for a postponed search."""
+    return stage.winner if isinstance(stage, Decided) and stage.winner.postponed else None
 
 
 def evaluate(stage: Stage, context: Context) -> Candidate:

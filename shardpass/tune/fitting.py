@@ -27,7 +27,7 @@ from shardpass.transforms.memory.stretches import tapes_of
 from shardpass.transforms.parts import Parts
 from shardpass.transforms.proposal import Proposal, Proposals
 from shardpass.tune.choosing import choose
-from shardpass.tune.evaluation import LEANER_AT_BEST, Candidate, Context, Decided, evaluate
+from shardpass.tune.evaluation import LEANER_AT_BEST, Candidate, Context, Decided, evaluate, standing_in
 from shardpass.tune.ladder import Ladder, Means, Rung
 from shardpass.tune.objective import Figures, Objective
 from shardpass.tune.screening import promise, screen
@@ -279,13 +279,11 @@ def fit_memory(program: PerDevice | Decided, context: Context, means: Means) -> 
 
     What is done must bring it within the limit. Short of that, the user is better served by the plain warning.
     """
+    if plain := standing_in(program if isinstance(program, Decided) else program.solved):
+        return _fitted(plain.solved, context, means, plain) or plain.settled().code
     if isinstance(program, Decided):
         winner = program.winner
-        if context.objective.fits(winner):
-            return winner.code
-        if not winner.postponed:
-            return _fitted(winner.solved, context, means) or winner.code
-        return _fitted(winner.solved, context, means, winner) or winner.postponed().code
+        return winner.code if context.objective.fits(winner) else _fitted(winner.solved, context, means) or winner.code
     if program.solved is None or context.objective.fits(program.simulation(context.target)):
         return program
     return _fitted(program.solved, context, means) or program
