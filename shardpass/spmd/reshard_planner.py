@@ -269,7 +269,9 @@ class _HopefulPlanner(RoughPlanner):
 
     def __init__(self, exact: ReshardPlanner) -> None:
         super().__init__(exact.devices, exact._target)
-        self._exact = exact
+        self._exact, machine = exact, exact._target.machine
+        host = machine.network.levels[0].devices if machine else None
+        self._has_slow_links = bool(exact._target.links) or (host or math.inf) < exact.devices.size
 
     def price(self, type: Type, source: Layout, target: Layout, manual: Axes = ()) -> float:
         key = type, source, target, manual
@@ -277,10 +279,12 @@ class _HopefulPlanner(RoughPlanner):
         if found is None:
             if source is target or target.partial or not _is_plain(type, source, target):
                 return self._exact.price(type, source, target, manual)
-            spare = self.devices.free_axes(manual, source.axes + source.partial + target.axes)
-            moves = MoveSearch(state_of(source.dims, source.partial), state_of(target.dims, ()), (), spare)
-            least = moves.least_price(type.bytes, self._target)
-            found = self._prices[key] = min(super().price(type, source, target), _ABOVE_LEAST * least)
+            found = super().price(type, source, target)
+            if self._has_slow_links:
+                spare = self.devices.free_axes(manual, source.axes + source.partial + target.axes)
+                moves = MoveSearch(state_of(source.dims, source.partial), state_of(target.dims, ()), (), spare)
+                found = min(found, _ABOVE_LEAST * moves.least_price(type.bytes, self._target))
+            self._prices[key] = found
         return found
 
 
