@@ -48,6 +48,8 @@ _MAX_TRIES = 4
 _LEAST_GAIN = 0.01
 # A share of the step. A cut frees the schedule of all around it, so it may gain several times what it promises.
 _LEAST_PROMISE = 0.002
+# A share of the step. What still waits after a cut is scattered, and a second cut hides too little of less than this.
+_LEAST_LEFT = 0.025
 # The share of the ops in the parts of one cut that the next may cut again.
 _RECUT = 0.5
 
@@ -68,6 +70,8 @@ def split_chains(step: Simulation) -> Proposals[Simulation]:
         what = f"split the chain around {cut.collective.title} into {_PARTS} parts that overlap"
         step = yield Proposal(candidate, what, cut.collective.loc, _LEAST_GAIN)
         if step is candidate:
+            if step.exposed_seconds < _LEAST_LEFT * step.seconds:
+                return
             # The parts are not cut again: that would double the launches once more, for half the gain.
             tried.update(_halves(step.body, cut))
             cuts = _cuts(step, parts, tried, rebuilder.leading | rebuilder.trailing)
