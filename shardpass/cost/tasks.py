@@ -44,6 +44,7 @@ def _stablehlo(names: str) -> frozenset[str]:
     return frozenset(f"stablehlo.{name}" for name in names.split())
 
 
+DOTS = _stablehlo("dot_general dot")
 UPDATES = _stablehlo("dynamic_update_slice scatter")
 _SLICES = _stablehlo("slice dynamic_slice gather")
 _RELABELLINGS = _stablehlo("reshape bitcast_convert") | {CONSTRAINT, TO_LOCAL, TO_GLOBAL}
@@ -123,6 +124,7 @@ class _Demand:
         self._users: dict[Value, Op | list[Op]] = {}  # most have one, and making a list for each takes long
         self.sliced: defaultdict[Value, int] = defaultdict(int)  # the elements of all slices of a value
         self.repeats: dict[Value, int] = {}  # for each that need not be stored: how many more times it is made then
+        self.aliases: dict[Value, Value] = {}
         users, repeats = self._users, self.repeats
         stored = set(block.results)
         hosts: dict[Op, Collection[Op]] = {}  # the kernels that run each op which need not have its own
@@ -144,6 +146,10 @@ class _Demand:
                         self.sliced[each] += value.type.size
             elif name in UPDATES:
                 stored.add(read[0])
+            elif name == BARRIER and self._only_parts_products(op):
+                self.aliases[op.result] = read[0]
+                stored.add(read[0])
+                continue
             elif name not in _REDUCTIONS:
                 read = uses(op)
                 stored.update(read)
@@ -154,6 +160,15 @@ class _Demand:
                     users[each] = [own, op]
                 elif own[-1] is not op:
                     own.append(op)
+
+    def _only_parts_products(self, barrier: Op) -> bool:
+        """Whether it hands one value to products under another name. That keeps them apart, and costs nothing."""
+        if len(barrier.operands) != 2 or barrier.operands[0] is not barrier.operands[1]:
+            return False
+        first, spare = barrier.results
+        if spare in self._users or not self.returned.isdisjoint(barrier.results):
+            return False
+        return all(user.name in DOTS for user in self.users(first))
 
     def users(self, value: Value) -> list[Op]:
         own = self._users.get(value, [])
@@ -231,6 +246,8 @@ class _Fuser:
                     self._recipes[op.results[0]] = recipe
                 else:
                     self._launch(self._storing(op, recipe), recipe.depth)
+            elif op.name == BARRIER and op.results and op.result in self._demand.aliases:
+                self._recipes[op.result] = self._recipes[op.operands[0]]
             else:
                 recipe = self._recipes.of_all(uses(op))
                 self._launch(self._alone(op, recipe.reads), recipe.depth + 1)
@@ -347,6 +364,8 @@ class _Fuser:
             return 0.0
         copied = 0.0
         for side, value in zip(("lhs", "rhs"), op.operands):
+            while value in self._demand.aliases:
+                value = self._demand.aliases[value]
             if value.op is None or value.op.name in UPDATES:
                 batch = op.attrs.field("dot_dimension_numbers", f"{side}_batching_dimensions")
                 long = [dim for dim, size in enumerate(value.shape) if size > 1]

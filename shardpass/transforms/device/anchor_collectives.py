@@ -13,17 +13,16 @@ from __future__ import annotations
 
 from shardpass.analysis.loops import counted, state_of
 from shardpass.analysis.uses import dependents
+from shardpass.cost.tasks import DOTS
 from shardpass.graph.attrs import Attrs
 from shardpass.graph.editing import substitute
 from shardpass.graph.ops import BARRIER, IN_TURN, WHILE, Block, Op, Value, blocks, type_of, uses
 from shardpass.target.machine import Machine
 from shardpass.target.target import Target
 
-_MERGED = ("stablehlo.dot_general", "stablehlo.dot")
-
 
 def anchor(body: Block, target: Target) -> bool:
-    """Whether it added a barrier. Only a back end that orders the ops itself needs any."""
+    """Whether it added a barrier that changes the timeline. Only a back end that orders the ops itself needs any."""
     if target.overlap != "scheduler":
         return False
     added = 0
@@ -34,7 +33,7 @@ def anchor(body: Block, target: Target) -> bool:
             if IN_TURN in op.attrs:
                 added += _keep_trips_apart(op)
         if target.machine and target.habits.joins_products:
-            added += _keep_products_apart(block, target.machine)
+            _keep_products_apart(block, target.machine)
     return added > 0
 
 
@@ -75,7 +74,7 @@ def _keep_trips_apart(loop: Op) -> int:
     return _with_ops(body, [barrier, *body.ops])
 
 
-def _keep_products_apart(block: Block, machine: Machine) -> int:
+def _keep_products_apart(block: Block, machine: Machine) -> None:
     """Each further product reads a shared operand through one more barrier.
 
     Joining two products saves a launch, and copies their other operands and their results. So small ones may be joined.
@@ -83,7 +82,7 @@ def _keep_products_apart(block: Block, machine: Machine) -> int:
     latest: dict[tuple[Attrs, int, Value], Value] = {}
     ops: list[Op] = []
     for op in block.ops:
-        for port, value in enumerate(op.operands) if op.name in _MERGED else ():
+        for port, value in enumerate(op.operands) if op.name in DOTS else ():
             role, copied = (op.attrs, port, value), op.operands[1 - port].type.bytes + op.result.type.bytes
             if role in latest and machine.roofline(2 * copied) > machine.kernel_launch:
                 held = [latest[role]] * 2  # XLA 0.10.2 fails on a barrier of one value in a loop that it unrolls
@@ -91,7 +90,7 @@ def _keep_products_apart(block: Block, machine: Machine) -> int:
                 op.operands = [*op.operands[:port], ops[-1].results[0], *op.operands[port + 1 :]]
             latest[role] = op.operands[port]
         ops.append(op)
-    return _with_ops(block, ops)
+    block.ops = ops
 
 
 def _with_ops(block: Block, ops: list[Op]) -> int:
