@@ -126,7 +126,12 @@ def test_a_rehearsal_foretells_the_time_of_the_split_code(machine, monkeypatch, 
 @pytest.mark.parametrize(("overlap", "bandwidth"), [("none", 1e9), ("scheduler", 1e6)])
 def test_no_search_is_repeated_where_nothing_can_hide(machine, monkeypatch, overlap, bandwidth):
     searches, searched = [], Searcher.searched
-    monkeypatch.setattr(Searcher, "searched", lambda *given: searches.append(given[-1]) or searched(*given))
+
+    def noted(searcher, touch, resplit=True):
+        searches.append(resplit)
+        return searched(searcher, touch, resplit)
+
+    monkeypatch.setattr(Searcher, "searched", noted)
     estimate = shardpass.partition(CHAIN, target=machine(overlap, bandwidth=bandwidth)).estimate
     assert estimate.exposed_seconds > estimate.seconds / 10
     assert searches == [False, True]
