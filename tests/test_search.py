@@ -92,7 +92,7 @@ def test_repeated_layers_get_the_layouts_of_one():
 
 def test_most_reshards_that_are_priced_are_never_planned(monkeypatch):
     monkeypatch.setattr(memos, "_kept", {})
-    (path,) = cache.modules(["train_8b_tp_two_hosts.sdy"])
+    (path,) = cache.modules(["train_8b_scan_64_devices.sdy"])
     planner = shardpass.partition(path, target="h100")._local.solved.problems[0].signatures.context.planner
     assert len(planner.hopeful._prices.keys() - planner._prices.keys()) > len(planner.hopeful._prices) / 2
 

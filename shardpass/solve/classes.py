@@ -78,7 +78,7 @@ class Prices(dict[tuple[Layout, ...], float]):
 
     def settle(self, layouts: tuple[Layout, ...], exact: ReshardPlanner) -> float:
         """From now on their price is that of this planner."""
-        if layouts in self._settled:
+        if exact is self._planner or layouts in self._settled:
             return self[layouts]
         self._settled.add(layouts)
         return self._priced(layouts, exact)

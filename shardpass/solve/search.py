@@ -6,8 +6,8 @@ Changing one op's strategy rarely pays: it only pushes a reshard to the op's oth
 change with the cheapest change that it suggests to a neighbour, and so on, and keeps the best prefix if that gains.
 This carries a reshard to the narrowest tensor, and a pending sum to where it meets another.
 
-Few of the reshards that it looks at are kept. So their prices are guessed, and only those of a chain that gains are
-planned.
+Few of the reshards that it looks at are kept. So on a large mesh their prices are guessed, and only those of a chain
+that gains are planned.
 """
 
 from __future__ import annotations

@@ -25,6 +25,7 @@ EMPTY = "empty"
 _SMALL = 4096
 # A multiple of its lower bound. On hosts of GPUs, three plans in four cost less.
 _ABOVE_LEAST = 4
+_FEW_DEVICES = 16  # among so many, a plan is found about as quickly as it is guessed
 
 
 class ReshardStep(NamedTuple):
@@ -81,14 +82,16 @@ class ReshardPlanner:
 
     @functools.cached_property
     def hopeful(self) -> ReshardPlanner:
-        """One that guesses its prices, and seldom too high."""
-        return _HopefulPlanner(self)
+        """One that guesses its prices where plans take long to find, and seldom too high."""
+        return _HopefulPlanner(self) if self.devices.size > _FEW_DEVICES else self
 
     @property
     def entries(self) -> int:
         """How much it remembers."""
-        guesses = len(self.hopeful._prices) + len(self.hopeful._routes)
-        return len(self._plans) + len(self._prices) + len(self._searched) + len(self._routes) + guesses
+        return sum(
+            len(each._plans) + len(each._prices) + len(each._searched) + len(each._routes)
+            for each in {self, self.hopeful}
+        )
 
     def routes(self, type: Type, source: Layout, wanted: frozenset[Layout], manual: Axes = ()) -> Routes:
         """The cheapest found way to have a value in all of the wanted layouts, each made from one at hand."""
@@ -269,9 +272,7 @@ class _HopefulPlanner(RoughPlanner):
 
     def __init__(self, exact: ReshardPlanner) -> None:
         super().__init__(exact.devices, exact._target)
-        self._exact, machine = exact, exact._target.machine
-        host = machine.network.levels[0].devices if machine else None
-        self._has_slow_links = bool(exact._target.links) or (host or math.inf) < exact.devices.size
+        self._exact = exact
 
     def price(self, type: Type, source: Layout, target: Layout, manual: Axes = ()) -> float:
         key = type, source, target, manual
@@ -279,12 +280,10 @@ class _HopefulPlanner(RoughPlanner):
         if found is None:
             if source is target or target.partial or not _is_plain(type, source, target):
                 return self._exact.price(type, source, target, manual)
-            found = super().price(type, source, target)
-            if self._has_slow_links:
-                spare = self.devices.free_axes(manual, source.axes + source.partial + target.axes)
-                moves = MoveSearch(state_of(source.dims, source.partial), state_of(target.dims, ()), (), spare)
-                found = min(found, _ABOVE_LEAST * moves.least_price(type.bytes, self._target))
-            self._prices[key] = found
+            spare = self.devices.free_axes(manual, source.axes + source.partial + target.axes)
+            moves = MoveSearch(state_of(source.dims, source.partial), state_of(target.dims, ()), (), spare)
+            least = moves.least_price(type.bytes, self._target)
+            found = self._prices[key] = min(super().price(type, source, target), _ABOVE_LEAST * least)
         return found
 
 

@@ -13,7 +13,6 @@ from shardpass.solve.searcher import TOUCH_PRICES, Assignment, Searcher
 from shardpass.solve.time_prices import TimePrices
 from shardpass.stages import Solved
 from shardpass.target.target import DEFAULT_BANDWIDTH
-from shardpass.transforms.device.schedule import KEEPS_ORDER
 from shardpass.transforms.proposal import Proposal, Proposals
 from shardpass.tune.choosing import Scored, choose
 from shardpass.tune.evaluation import LEANER_AT_BEST, Candidate, Context, Tuned, evaluate
@@ -25,7 +24,6 @@ _HOPEFUL, _WARY = 0.6, 1.0
 _SETTLED = 0.02
 # A share of the step. In 20 real steps that waited less, no rival gained over 0.3% more than the search said.
 _LONG_WAIT = 0.05
-_LONGER = 1.05  # a multiple of the waiting; less is no real difference
 # A share of the step. The propagated splits are the user's own plan, which is not given up for less.
 _LEAST_GAIN = 0.02
 
@@ -107,13 +105,9 @@ def _quicker(scores: _Scores[Candidate], first: Candidate, objective: Objective)
         gain = (searcher.price(scores.assignment_of(first)) - searcher.price(found)) / DEFAULT_BANDWIDTH
         if gain < _LEAST_GAIN * plain.seconds:
             return
-    best, hopeful = first, scores[found]
-    waits_longer = hopeful.lowered.exposed_seconds > _LONGER * plain.exposed_seconds
-    is_unscheduled = searcher.problem.signatures.context.target.overlap in KEEPS_ORDER
-    may_gain_more_by_overlap = waits_longer or is_unscheduled
-    if may_gain_more_by_overlap or objective.prefers(hopeful.lowered, plain, _LEAST_GAIN):
-        best = yield Proposal(hopeful, least_gain=_LEAST_GAIN)
-    if (waits_longer or hopeful is first) and best.exposed_seconds > _SETTLED * best.seconds and prices.guess(_WARY):
+    best = yield Proposal(hopeful := scores[found], least_gain=_LEAST_GAIN)
+    was_too_hopeful = best is first or hopeful.lowered.exposed_seconds > plain.exposed_seconds
+    if was_too_hopeful and best.exposed_seconds > _SETTLED * best.seconds and prices.guess(_WARY):
         wary = scores.searched()
         if objective.prefers(wary.lowered, hopeful.lowered):
             best = yield Proposal(wary, least_gain=_LEAST_GAIN if best is first else 0.0)
