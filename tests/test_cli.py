@@ -147,7 +147,7 @@ def test_a_plain_run_imports_neither_jax_nor_what_is_off_its_path():
     run = subprocess.run([sys.executable, "-c", script, SINE, "-o", os.devnull], capture_output=True, text=True)
     loaded = set(run.stdout.split())
     assert "shardpass.passes.partition" in loaded
-    assert not loaded & {"jax", "jaxlib._jax", "shardpass.verification", "shardpass.cli.pass_syntax"}
+    assert not loaded & {"jax", "jaxlib._jax", "scipy", "shardpass.verification", "shardpass.cli.pass_syntax"}
 
 
 def test_pass_options_follow_the_fields_types():

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import numpy as np
-from scipy.sparse import csr_array
-from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 
 from shardpass.graph.ops import Op, Value, uses
 from shardpass.transforms.memory.stretches import Stretch
@@ -38,6 +36,9 @@ class Cuts:
         """The fewest ops that give the least seconds, if a byte that is stored costs so many."""
         if not self._ops or not price * self._needed_bytes:
             return set()
+        from scipy.sparse import csr_array  # slow to import, and most programs fit as they are
+        from scipy.sparse.csgraph import breadth_first_order, maximum_flow
+
         finite = np.concatenate([self._seconds, self._bytes * price]) * (_TOTAL / (price * self._needed_bytes))
         capacities = np.full(self._ends.shape[1], _ENDLESS, np.int32)
         capacities[: len(finite)] = np.clip(finite, 1, _ENDLESS)
