@@ -26,8 +26,8 @@ from shardpass.stages import Annotated
 from shardpass.transforms.proposal import Proposal, Proposals
 from shardpass.tune.choosing import choose
 from shardpass.tune.drafting import AutoPlan, Drafter
-from shardpass.tune.evaluation import Candidate, Context, Decided, evaluate
-from shardpass.tune.fitting import LARGE, Batched, Fitter, Outcome, batchings, rounds, with_entry
+from shardpass.tune.evaluation import LARGE, Candidate, Context, Decided, evaluate
+from shardpass.tune.fitting import Batched, Fitter, Outcome, batchings, rounds, with_entry
 from shardpass.tune.ladder import Means
 from shardpass.tune.objective import Figures, Score
 from shardpass.tune.roles import DATA, named_mesh

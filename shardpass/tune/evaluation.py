@@ -14,6 +14,7 @@ from shardpass.tune.objective import Figures, Objective, Score
 
 # A multiple of the peak. Overlap seldom lowers one by more than this.
 LEANER_AT_BEST = 1.25
+LARGE = 4000  # ops. In a larger program each screen takes a good part of a second, and an evaluation several
 
 
 class Transformation(Protocol):

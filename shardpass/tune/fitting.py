@@ -27,7 +27,7 @@ from shardpass.transforms.memory.stretches import tapes_of
 from shardpass.transforms.parts import Parts
 from shardpass.transforms.proposal import Proposal, Proposals
 from shardpass.tune.choosing import choose
-from shardpass.tune.evaluation import LEANER_AT_BEST, Candidate, Context, Decided, evaluate, standing_in
+from shardpass.tune.evaluation import LARGE, LEANER_AT_BEST, Candidate, Context, Decided, evaluate, standing_in
 from shardpass.tune.ladder import Ladder, Means, Rung
 from shardpass.tune.objective import Figures, Objective
 from shardpass.tune.screening import promise, screen
@@ -36,7 +36,6 @@ _HEADROOM = 0.06  # of the limit, left for what the overlap passes fetch ahead
 _MOST_SCREENS, _MOST_EVALUATIONS = 3, 3  # to correct the ladder's sum of bytes by a simulated peak
 _WORTH_TRYING = 0.02  # of the step: what must be at stake for another count of microbatches, or another evaluation
 _LEAST_FREED = 0.05  # of the peak. If twice the microbatches free less, and it still does not fit, more will not help
-LARGE = 4000  # ops. In a larger program each screen takes a good part of a second, and an evaluation several
 _KEPT_SHARE = 0.95  # of the room beside the arguments; gradients and one layer's own values take the rest
 # A share of the step. In ten train steps, twice the microbatches paid only where they spared more than this.
 _PRICE_OF_HALVING = 0.08

@@ -15,7 +15,7 @@ from shardpass.stages import Solved
 from shardpass.target.target import DEFAULT_BANDWIDTH
 from shardpass.transforms.proposal import Proposal, Proposals
 from shardpass.tune.choosing import Scored, choose
-from shardpass.tune.evaluation import LEANER_AT_BEST, Candidate, Context, Tuned, evaluate
+from shardpass.tune.evaluation import LARGE, LEANER_AT_BEST, Candidate, Context, Tuned, evaluate
 from shardpass.tune.objective import Figures, Objective
 
 # What traffic costs, as a share of its time, where other work could hide it: a hopeful guess, and a wary one.
@@ -101,7 +101,8 @@ def _quicker(scores: _Scores[Candidate], first: Candidate, objective: Objective)
     prices = TimePrices(searcher.problem, searcher.classes, searcher.edges)
     prices.guess(_HOPEFUL)
     found, plain = searcher.searched(TOUCH_PRICES[0]), first.lowered
-    if objective.fits(plain) and plain.exposed_seconds < _LONG_WAIT * plain.seconds:
+    is_large = len(searcher.problem.nodes) > LARGE  # a smaller one is lowered, as a rival may also win by its peak
+    if is_large and objective.fits(plain) and plain.exposed_seconds < _LONG_WAIT * plain.seconds:
         gain = (searcher.price(scores.assignment_of(first)) - searcher.price(found)) / DEFAULT_BANDWIDTH
         if gain < _LEAST_GAIN * plain.seconds:
             return

@@ -46,6 +46,7 @@ _DIMENSIONS = {
 _SIZE_SHARES = (1 / 32, 1)
 # A share of the step. Collectives that take less in all are not worth a copy and a simulation of the function.
 _LEAST_AT_STAKE = 0.001
+_FEW_OPS = 1000  # are copied and simulated in a few milliseconds, so any gain is worth that
 
 _Batches = dict[Op, list[Op]]
 
@@ -62,12 +63,12 @@ def combine_by_time(step: Simulation) -> Proposals[Simulation]:
     waited_for = {span.task.op for span, _ in spans if span.exposed}
     timed = sorted((_size(span.task.op), span.seconds * runs) for span, runs in spans)
     sizes = [size for size, _ in timed]
+    least = _LEAST_AT_STAKE * step.seconds if sum(len(each.ops) for each in blocks(step.body)) > _FEW_OPS else 0.0
     limits: dict[int, float] = {}
     for share in _SIZE_SHARES:
         limit = step.target.worth_combining("all_gather", ()) * share
         limits.setdefault(bisect.bisect(sizes, limit), limit)  # a larger limit that admits no more is not tried
     for admitted, limit in limits.items():
-        least = _LEAST_AT_STAKE * step.seconds
         is_worth_a_look = admitted > 1 and waited_for and sum(seconds for _, seconds in timed[:admitted]) > least
         batches = _batches(step.body, limit) if is_worth_a_look else {}
         at_stake = sum(span.seconds * runs for span, runs in spans if span.task.op in batches)
